@@ -1,0 +1,29 @@
+"""hostler: NumPy-like code, compiled to one portable StableHLO artifact that runs on any device."""
+
+from hostler.dsl import methods as _methods
+from hostler.dsl import ops, tree
+from hostler.dsl.array import Array
+from hostler.dsl.control import cond, fori_loop, scan, switch, while_loop
+from hostler.dsl.jit import jit
+from hostler.dsl.namespace import *  # noqa: F403
+from hostler.dsl.program import trace
+from hostler.ir.errors import (
+    ArgumentError,
+    ArtifactError,
+    CheckError,
+    CompileError,
+    DeviceError,
+    DTypeError,
+    Error,
+    IndexingError,
+    IntegerRangeError,
+    ParseError,
+    ShapeError,
+    TraceError,
+)
+from hostler.ir.graph import Graph
+from hostler.runtime.devices import Device, devices
+
+__version__ = "0.1.0"
+
+_methods.attach()

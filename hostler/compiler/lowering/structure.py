@@ -1,0 +1,162 @@
+"""Lowering of the ops that make, move and index elements. Symbolic sizes take the dynamic ops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from hostler.compiler import mlir_types
+from hostler.compiler.lowering.arithmetic import DIRECT
+from hostler.compiler.lowering.scope import LOWERINGS, SIZE, Scope
+from hostler.compiler.mlir import MlirValue, stablehlo
+from hostler.ir import build, ops
+from hostler.ir.dims import Size
+from hostler.ir.graph import Node, Value
+
+_COMBINERS = {"add": ops.Add, "mul": ops.Mul, "min": ops.Min, "max": ops.Max}
+
+
+def _fixed(*lists: Sequence[Size]) -> bool:
+    return all(isinstance(size, int) for sizes in lists for size in sizes)
+
+
+@LOWERINGS.rule(ops.Literal)
+def _literal(scope: Scope, node: Node) -> MlirValue:
+    op: Any = node.op
+    return stablehlo.constant(mlir_types.dense_attribute(op.array))
+
+
+@LOWERINGS.rule(ops.SizeValue)
+def _size_value(scope: Scope, node: Node) -> MlirValue:
+    op: Any = node.op
+    return scope.size(op.size)
+
+
+@LOWERINGS.rule(ops.Iota)
+def _iota(scope: Scope, node: Node) -> MlirValue:
+    op: Any = node.op
+    if op.type.is_static:
+        return stablehlo.iota(scope.type(op.type), op.axis)
+    return stablehlo.dynamic_iota(scope.type(op.type), scope.shape(op.type.shape), op.axis)
+
+
+@LOWERINGS.rule(ops.Broadcast)
+def _broadcast(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
+    op: Any = node.op
+    if _fixed(op.shape):
+        return stablehlo.broadcast_in_dim(scope.result_type(node), x, op.axes)
+    return stablehlo.dynamic_broadcast_in_dim(
+        scope.result_type(node), x, scope.shape(op.shape), op.axes
+    )
+
+
+@LOWERINGS.rule(ops.Bitcast)
+def _bitcast(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
+    return stablehlo.bitcast_convert(scope.result_type(node), x)
+
+
+@LOWERINGS.rule(ops.Reshape)
+def _reshape(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
+    return scope.reshape(x, node.results[0].type)
+
+
+@LOWERINGS.rule(ops.Transpose)
+def _transpose(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
+    op: Any = node.op
+    return stablehlo.transpose(x, op.permutation)
+
+
+@LOWERINGS.rule(ops.Reverse)
+def _reverse(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
+    op: Any = node.op
+    return stablehlo.reverse(x, op.axes)
+
+
+@LOWERINGS.rule(ops.Slice)
+def _slice(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
+    op: Any = node.op
+    plan = (op.starts, op.stops, op.steps)
+    if _fixed(*plan):
+        return stablehlo.slice(x, *plan)
+    return stablehlo.real_dynamic_slice(scope.result_type(node), x, *map(scope.shape, plan))
+
+
+@LOWERINGS.rule(ops.Concat)
+def _concat(scope: Scope, node: Node, *operands: MlirValue) -> MlirValue:
+    op: Any = node.op
+    return stablehlo.concatenate(operands, op.axis)
+
+
+@LOWERINGS.rule(ops.Pad)
+def _pad(scope: Scope, node: Node, x: MlirValue, fill: MlirValue) -> MlirValue:
+    op: Any = node.op
+    plan = (op.low, op.high, op.interior)
+    if _fixed(*plan, node.operands[0].shape):
+        return stablehlo.pad(x, fill, *plan)
+    return stablehlo.dynamic_pad(scope.result_type(node), x, fill, *map(scope.shape, plan))
+
+
+@LOWERINGS.rule(ops.Barrier)
+def _barrier(scope: Scope, node: Node, *operands: MlirValue) -> Sequence[MlirValue]:
+    return list(stablehlo.OptimizationBarrierOp(operands).results)
+
+
+@LOWERINGS.rule(ops.DynamicSlice)
+def _dynamic_slice(scope: Scope, node: Node, x: MlirValue, *starts: MlirValue) -> MlirValue:
+    op: Any = node.op
+    if _fixed(op.sizes):
+        return stablehlo.dynamic_slice(x, starts, op.sizes)
+    sizes = scope.shape(op.sizes)
+    first = scope.vector([stablehlo.convert(scope.type(SIZE), start) for start in starts])
+    latest = stablehlo.subtract(scope.shape(node.operands[0].shape), sizes)
+    first = stablehlo.clamp(scope.shape([0] * len(starts)), first, latest)
+    # Specialization turns exactly this form, start + sizes, back into a dynamic_slice.
+    plan = (first, stablehlo.add(first, sizes), scope.shape([1] * len(starts)))
+    return stablehlo.real_dynamic_slice(scope.result_type(node), x, *plan)
+
+
+@LOWERINGS.rule(ops.DynamicUpdate)
+def _dynamic_update(
+    scope: Scope, node: Node, x: MlirValue, update: MlirValue, *starts: MlirValue
+) -> MlirValue:
+    return stablehlo.dynamic_update_slice(x, update, starts)
+
+
+def _index_vectors(scope: Scope, node: Node, indices: Sequence[MlirValue]) -> tuple[MlirValue, int]:
+    """The index arrays stacked along a new last axis, and that axis."""
+    values = node.operands[-len(indices) :]
+
+    def stack(*columns: Value) -> Value:
+        return build.stack(columns, -1)
+
+    return scope.compose(stack, node, values, *indices), values[0].rank
+
+
+@LOWERINGS.rule(ops.Gather)
+def _gather(scope: Scope, node: Node, x: MlirValue, *indices: MlirValue) -> MlirValue:
+    op: Any = node.op
+    vectors, outer = _index_vectors(scope, node, indices)
+    result = node.results[0]
+    window_axes, window = list(range(outer, result.rank)), result.shape[outer:]
+    numbers = stablehlo.GatherDimensionNumbers.get(window_axes, [], [], [], list(op.axes), outer)
+    if _fixed(window):
+        return stablehlo.gather(x, vectors, numbers, window)
+    sizes, results = scope.shape(window), scope.result_types(node)
+    return stablehlo.DynamicGatherOp(x, vectors, sizes, numbers, results=results).result
+
+
+@LOWERINGS.rule(ops.Scatter)
+def _scatter(
+    scope: Scope, node: Node, x: MlirValue, updates: MlirValue, *indices: MlirValue
+) -> MlirValue:
+    op: Any = node.op
+    vectors, outer = _index_vectors(scope, node, indices)
+    window_axes = list(range(outer, node.operands[1].rank))
+    numbers = stablehlo.ScatterDimensionNumbers.get(window_axes, [], [], [], list(op.axes), outer)
+    scatter = stablehlo.ScatterOp(
+        scope.result_types(node), [x], vectors, [updates], numbers, unique_indices=op.unique
+    )
+    with scope.block(scatter.update_computation, [node.results[0].type.scalar] * 2) as (old, new):
+        combined = new if op.combine == "set" else DIRECT[_COMBINERS[op.combine]](old, new).result
+        stablehlo.return_([combined])
+    return scatter.results[0]

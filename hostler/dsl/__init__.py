@@ -1,0 +1,1 @@
+"""What users write with: arrays, tracing, the array API, control flow and transforms."""

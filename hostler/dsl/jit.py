@@ -1,0 +1,194 @@
+"""`jit`: a function that is traced and compiled once for each signature."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+import types
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, overload
+
+from hostler.dsl import tracing, values
+from hostler.dsl.array import Array
+from hostler.dsl.launch import Launcher, describe_argument, launcher_for, parameter_for
+from hostler.dsl.program import as_function
+from hostler.dsl.staging import freeze
+from hostler.dsl.tracing import Parameter, Traced, Weak
+from hostler.ir import ops
+from hostler.ir.builder import state
+from hostler.ir.errors import ArgumentError, Error, TraceError
+from hostler.ir.graph import Graph
+from hostler.runtime import trees
+from hostler.runtime.devices import DeviceLike
+from hostler.runtime.specialize import Options
+
+Numbers = int | Sequence[int]
+Names = str | Sequence[str]
+
+
+class _Selection:
+    """Some of a function's parameters, whether a call passes them by position or by name."""
+
+    def __init__(self, function: Callable[..., Any], numbers: Numbers, names: Names) -> None:
+        self.numbers = {numbers} if isinstance(numbers, int) else set(numbers)
+        self.names = {names} if isinstance(names, str) else set(names)
+        declared = tracing.positional_names(function) if self else []
+        for number, name in enumerate(declared):
+            if name in self.names or not self.numbers.isdisjoint({number, number - len(declared)}):
+                self.numbers = (self.numbers - {number - len(declared)}) | {number}
+                self.names.add(name)
+        if unknown := sorted(
+            n for n in self.names if not tracing.takes_keyword(function, n, declared)
+        ):
+            raise ArgumentError(
+                f"{tracing.function_name(function)} has no parameter {unknown[0]!r}"
+            )
+
+    def __bool__(self) -> bool:
+        return bool(self.numbers or self.names)
+
+    def of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int | str, Any]:
+        """The selected arguments of a call, by position or name."""
+        by_position = {i: x for i, x in enumerate(args) if {i, i - len(args)} & self.numbers}
+        return by_position | {name: kwargs[name] for name in sorted(self.names & kwargs.keys())}  # type: ignore[operator]
+
+
+class _Call:
+    """The arguments of one call: the static ones, and the leaves of the others."""
+
+    def __init__(self, function: Jitted, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.static = function._static.of(args, kwargs)
+        self.args = tuple(None if index in self.static else x for index, x in enumerate(args))
+        self.kwargs = {name: x for name, x in kwargs.items() if name not in self.static}
+        self.leaves, self.structure = trees.flatten((self.args, self.kwargs))
+        self.key = (self.structure, freeze(self.static)) if function._static else self.structure
+        for index, leaf in enumerate(self.leaves):
+            if type(leaf) is not Array and (
+                isinstance(leaf, str) or not tracing.is_array_like(leaf)
+            ):
+                name = tracing.leaf_names(function._function, self.args, self.kwargs)[index]
+                raise TraceError(
+                    f"the argument {name!r} is a {type(leaf).__name__}, which is not an array",
+                    "list it in static_argnames to trace once for each of its values",
+                )
+
+    def apply(self, function: Callable[..., Any], *leaves: Any) -> Any:
+        args, kwargs = self.structure.unflatten(leaves)
+        named = {name: x for name, x in self.static.items() if isinstance(name, str)}
+        return function(*[self.static.get(i, x) for i, x in enumerate(args)], **kwargs, **named)
+
+
+class Jitted:
+    """What `jit` returns. Call it as you would the function."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        static: _Selection,
+        donated: _Selection,
+        device: DeviceLike,
+        options: Options,
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._static, self._donated, self._device, self._options = static, donated, device, options
+        self._has_static = bool(static)
+        self._traces: dict[Hashable, Traced] = {}
+        self._launchers: dict[Hashable, Launcher] = {}
+        self._compiling = threading.RLock()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if state.builder is not None:
+                return self._add_call(_Call(self, args, kwargs))
+            if not self._has_static:
+                # The common call, with arrays that are on the device already, does only this.
+                leaves, structure = trees.flatten_quickly((args, kwargs))
+                try:
+                    launcher = self._launchers[structure, *[x._placed for x in leaves]]
+                except (AttributeError, KeyError):
+                    pass
+                else:
+                    return launcher([x._data for x in leaves])
+            launcher, held = self._launcher(_Call(self, args, kwargs))
+            return launcher(held)
+        except Error as error:
+            error.without_our_frames()
+            raise
+
+    def _trace(self, call: _Call, parameters: Sequence[Parameter]) -> Traced:
+        key = (call.key, *parameters)
+        traced = self._traces.get(key)
+        if traced is None:
+            names = tracing.leaf_names(self._function, call.args, call.kwargs)
+            traced = tracing.trace(functools.partial(call.apply, self._function), parameters, names)
+            if traced.is_self_contained:
+                self._traces[key] = traced
+        return traced
+
+    def _add_call(self, call: _Call) -> Any:
+        arguments = [values.to_traced(leaf) for leaf in call.leaves]
+        traced = self._trace(call, [tracing.parameter_of(x) for x in arguments])
+        return traced.call(ops.Call(tracing.function_name(self._function), traced.graph), arguments)
+
+    def _launcher(self, call: _Call) -> tuple[Launcher, list[Any]]:
+        described = [describe_argument(leaf) for leaf in call.leaves]
+        sources = [source for source, _ in described]
+        key = (call.key, *sources)
+        if key not in self._launchers:
+            with self._compiling:
+                if key not in self._launchers:
+                    traced = self._trace(call, [parameter_for(source) for source in sources])
+                    donated = [
+                        i for i in self._donated_leaves(call) if not isinstance(sources[i], Weak)
+                    ]
+                    options = dataclasses.replace(self._options, donated=tuple(donated))
+                    self._launchers[key] = launcher_for(traced, sources, self._device, options)
+        return self._launchers[key], [held for _, held in described]
+
+    def _donated_leaves(self, call: _Call) -> list[int]:
+        numbered = call.structure.unflatten(range(len(call.leaves)))
+        return sorted(trees.leaves(list(self._donated.of(*numbered).values())))
+
+
+@overload
+def jit(function: Callable[..., Any] | Graph, /, **options: Any) -> Jitted: ...
+@overload
+def jit(function: None = None, /, **options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(  # type: ignore[misc]
+    function: Callable[..., Any] | Graph | None = None,
+    /,
+    *,
+    static_argnums: Numbers | None = None,
+    static_argnames: Names | None = None,
+    donate_argnums: Numbers | None = None,
+    donate_argnames: Names | None = None,
+    device: DeviceLike = None,
+    kernels: str = "auto",
+) -> Any:
+    """Compiles a function, or a graph, once for each signature of shapes, dtypes and trees.
+
+    A call returns while the device still works, and its results stay there. Static arguments
+    are plain Python values, and each new value is a new trace. A donated argument lends its
+    memory to a result of the same type, and must not be used again. `kernels="portable"` runs
+    the program exactly as another StableHLO runtime would get it.
+
+    Called within another traced function, it becomes a named function that is lowered once.
+    """
+
+    def decorate(given: Callable[..., Any] | Graph) -> Jitted:
+        plain = as_function(given)
+        static, donated = (
+            _Selection(plain, () if numbers is None else numbers, names or ())
+            for numbers, names in (
+                (static_argnums, static_argnames),
+                (donate_argnums, donate_argnames),
+            )
+        )
+        return Jitted(plain, static, donated, device, Options(kernels))
+
+    return decorate if function is None else decorate(function)

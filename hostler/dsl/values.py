@@ -1,0 +1,279 @@
+"""Turns what users pass (arrays, scalars, lists, sizes) into values of the graph being traced."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hostler.dsl import promotion
+from hostler.dsl.array import Array, WeakScalar
+from hostler.dsl.promotion import Kind
+from hostler.ir import build, dtypes
+from hostler.ir.builder import Captured, current
+from hostler.ir.dims import Dim, Shape
+from hostler.ir.dtypes import DType
+from hostler.ir.errors import DTypeError, IndexingError, IntegerRangeError, ShapeError
+from hostler.ir.graph import Value
+from hostler.ir.location import Location, user_location
+from hostler.ir.types import TensorType
+
+HostArray = np.ndarray[Any, Any]
+
+PYTHON_SCALARS = (bool, int, float, complex)
+# Keys of `Builder.notes`: the dtypes that traced Python ints had to take; whether the graph is
+# run once, right after tracing; whether it must hold captured arrays as literals.
+INT_USES, RUNS_ONCE, NO_CAPTURES = "int uses", "runs once", "no captures"
+MAX_LITERAL_ELEMENTS = 1024
+
+
+def check_int_fits(value: int, dtype: DType, location: Location | None = None) -> None:
+    low, high = dtypes.finite_range(dtype if dtype in dtypes.INTEGER else dtypes.float64)
+    if not low <= value <= high:
+        shown = value if value.bit_length() < 200 else f"of {value.bit_length()} bits"
+        raise IntegerRangeError(
+            f"the Python int {shown} does not fit {dtypes.NAMES[dtype]}",
+            "give it a wider dtype: hl.asarray(value, dtype=hl.int64)",
+            location=location,
+        )
+
+
+def host_array(x: Any, dtype: DType | None = None) -> HostArray:
+    """A NumPy array of one of our dtypes. Python scalars and lists of them take the defaults."""
+    if isinstance(x, list | tuple) or type(x) in PYTHON_SCALARS:
+        return _from_python(x, dtype)
+    if not (hasattr(x, "__array__") or isinstance(x, (range, memoryview, *PYTHON_SCALARS))):
+        raise DTypeError(f"a value of type {type(x).__name__} is not an array or a number")
+    if isinstance(x, range):
+        return _from_python(list(x), dtype)
+    array = np.asarray(x)
+    own = dtypes.as_dtype(array.dtype)
+    return _cast(array, own if dtype is None else dtype)
+
+
+def _cast(array: HostArray, dtype: DType) -> HostArray:
+    if array.dtype in dtypes.COMPLEX and dtype in dtypes.REAL:
+        array = array.real
+    with np.errstate(over="ignore", invalid="ignore"):
+        return array.astype(dtype, copy=False)
+
+
+def elements(nested: Any) -> Iterable[Any]:
+    """What nested lists and tuples hold, in order."""
+    level = [nested]
+    for _ in range(65):
+        if not any(isinstance(item, list | tuple) for item in level):
+            return level
+        level = [y for x in level for y in (x if isinstance(x, list | tuple) else [x])]
+    raise ShapeError("lists nest more than 64 deep")
+
+
+def _from_python(x: Any, dtype: DType | None) -> HostArray:
+    items = list(elements(x))
+    samples = {type(i): i for i in items if type(i) in PYTHON_SCALARS}
+    others = [i for i in items if type(i) not in PYTHON_SCALARS]
+    if dtype is None:
+        dtype = result_dtype(*samples.values(), *others) if items else dtypes.float32
+    elif others:
+        result_dtype(others[0])
+    if complex in samples and dtype in dtypes.REAL:
+        raise DTypeError(f"a complex number cannot be held as {dtypes.NAMES[dtype]}")
+    if int in samples and dtype != dtypes.bool_:
+        integers = [item for item in items if type(item) is int]
+        check_int_fits(min(integers), dtype)
+        check_int_fits(max(integers), dtype)
+    # ml_dtypes reads no Python int beyond 64 bits.
+    through = dtypes.float64 if dtype in dtypes.FLOAT else dtype
+    try:
+        with np.errstate(over="ignore"):
+            return _cast(np.array(x, through), dtype)
+    except (ValueError, OverflowError) as error:
+        raise ShapeError(
+            f"these lists do not make an array of {dtypes.NAMES[dtype]}", str(error)
+        ) from None
+
+
+def kind_of(x: Any) -> Kind:
+    """The dtype of an array, or the Python type of a weak scalar."""
+    cls = type(x)
+    if cls is Array or cls is Value:
+        return x.dtype
+    if cls in PYTHON_SCALARS:
+        return cls
+    if cls is WeakScalar:
+        return x.python_type
+    if cls is Dim:
+        return int
+    if isinstance(x, list | tuple):
+        return result_dtype(*items) if (items := list(elements(x))) else dtypes.float32
+    return x.dtype if isinstance(x, Value) else host_array(x).dtype
+
+
+def result_kind(*operands: Any) -> Kind:
+    return functools.reduce(promotion.join, map(kind_of, operands))
+
+
+def result_dtype(*operands: Any) -> DType:
+    return promotion.settle(result_kind(*operands))
+
+
+def promote(*operands: Any, inexact: bool = False) -> list[Value]:
+    """The operands as values of their common dtype, which is a float or complex if `inexact`."""
+    kind = result_kind(*operands)
+    dtype = promotion.settle(promotion.to_inexact(kind) if inexact else kind)
+    return [to_value(operand, dtype) for operand in operands]
+
+
+def to_value(x: Any, dtype: DType | None = None) -> Value:
+    """x in the current graph, converted to `dtype` if one is given."""
+    if type(x) is Array:
+        value = x._data if x._placed is None else capture(x)
+    elif isinstance(x, Value):
+        value = x
+    elif type(x) in PYTHON_SCALARS or isinstance(x, WeakScalar | Dim):
+        return _scalar_value(x, promotion.settle(kind_of(x)) if dtype is None else dtype)
+    elif isinstance(x, list | tuple):
+        return _list_value(x, dtype)
+    else:
+        array = host_array(x)
+        value = capture(x) if array.ndim else build.constant(array, array.dtype)
+    return value if dtype is None else build.convert(value, dtype)
+
+
+def weak_as(leaf: Any, dtype: DType) -> Value:
+    """A weak leaf as `dtype`, if that holds its kind of number. Any other as it is."""
+    kind = kind_of(leaf)
+    adapts = isinstance(kind, type) and promotion.join(dtype, kind) is dtype
+    return to_value(leaf, dtype if adapts else None)
+
+
+def shared_dtype(leaves: Sequence[Any]) -> DType:
+    """The dtype of the first array among them, or the default for Python scalars."""
+    strong = [kind for kind in map(kind_of, leaves) if not isinstance(kind, type)]
+    return strong[0] if strong else result_dtype(*leaves)
+
+
+def note_int_use(x: Any, dtype: DType, location: Location | None = None) -> None:
+    """Checks that a Python int fits `dtype`: now, or at each call if the int is traced."""
+    if type(x) is int and dtype != dtypes.bool_:
+        check_int_fits(x, dtype, location)
+    elif isinstance(x, WeakScalar) and x.python_type is int and dtype in dtypes.INTEGER:
+        value = x._data
+        known = value.array if isinstance(value, Captured) else build.splat_of(value)
+        if known is not None:
+            check_int_fits(int(known), dtype, location)
+        elif value.node is None:
+            current().notes.setdefault(INT_USES, {}).setdefault(
+                (value, dtype), location or user_location()
+            )
+
+
+def _scalar_value(x: Any, dtype: DType) -> Value:
+    note_int_use(x, dtype)
+    if isinstance(x, WeakScalar):
+        return build.convert(x._data, dtype)
+    if type(x) is int and dtype in dtypes.INEXACT:
+        x = float(x)
+    elif type(x) in (float, complex) and dtype not in (
+        dtypes.INEXACT if type(x) is float else dtypes.COMPLEX
+    ):
+        return build.convert(build.constant(x, np.dtype(type(x))), dtype)
+    return build.constant(x, dtype)
+
+
+def _list_value(x: list[Any] | tuple[Any, ...], dtype: DType | None) -> Value:
+    if any(isinstance(item, Array | Value | Dim) for item in elements(x)):
+        dtype = result_dtype(x) if dtype is None else dtype
+        return build.stack([to_value(item, dtype) for item in x])
+    array = host_array(x, dtype)
+    return (
+        build.constant(array, array.dtype) if array.size <= MAX_LITERAL_ELEMENTS else capture(array)
+    )
+
+
+def capture(x: Any) -> Value:
+    """The value that stands for a concrete array from outside the trace, as it is now."""
+    notes = current().notes
+    if notes.get(NO_CAPTURES):
+        array = host_array(x)
+        return build.constant(array, array.dtype)
+    if isinstance(x, Array):
+        key = id(x._data)
+        if key not in notes:
+            notes[key] = Captured(x._type, Array(x._data, x._placed), x)
+        return notes[key]
+    array, known = host_array(x), notes.get(id(x))
+    # A NumPy array can change between two uses, as a reused buffer does.
+    if known is None or not same_bits(known.array, array):
+        snapshot = np.array(array, order="C")
+        known = notes[id(x)] = Captured(TensorType(array.shape, array.dtype), snapshot, x)
+    return known
+
+
+def same_bits(a: HostArray, b: HostArray) -> bool:
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    return np.array_equal(
+        a.reshape(-1).view(np.uint8), np.ascontiguousarray(b).reshape(-1).view(np.uint8)
+    )
+
+
+def wide_scalar(x: complex) -> HostArray:
+    """A Python int, float or complex as a NumPy scalar array that loses none of it."""
+    if isinstance(x, int):
+        dtype = dtypes.uint64 if x >= 2**63 else dtypes.int64
+        check_int_fits(x, dtype)
+        return np.array(x, dtype)
+    return np.array(x)
+
+
+def to_traced(x: Any) -> Array:
+    """An argument for a traced function. A Python number stays weak."""
+    if isinstance(x, Array) and x._placed is None:
+        return x
+    if isinstance(x, Dim):
+        return WeakScalar(build.constant(x, dtypes.int64))
+    weak = type(x) in (int, float, complex)
+    x = wide_scalar(x) if weak else x
+    # Captured, a scalar is no part of the graph, so other values of it need no new compile.
+    lift = current().notes.get(RUNS_ONCE) and not isinstance(x, Value)
+    value = capture(x) if lift else to_value(x)
+    return WeakScalar(value) if weak else Array(value)
+
+
+def to_axis(axis: Any, rank: int, operation: str) -> int:
+    try:
+        index = operator.index(axis)
+    except TypeError:
+        raise DTypeError(f"the axis of {operation} is an int, not {axis!r}") from None
+    if not -rank <= index < rank:
+        raise IndexingError(f"{operation} has no axis {index} in an array of {rank} axes")
+    return index % rank
+
+
+def to_axes(axes: Any, rank: int, operation: str) -> tuple[int, ...]:
+    """One axis, several, or None for all, as distinct non-negative ints."""
+    if axes is None:
+        return tuple(range(rank))
+    listed = axes if isinstance(axes, tuple | list | range) else [axes]
+    found = tuple(to_axis(axis, rank, operation) for axis in listed)
+    if len(set(found)) != len(found):
+        raise ShapeError(f"{operation} is given an axis twice: {axes}")
+    return found
+
+
+def to_size(size: Any) -> int | Dim:
+    if isinstance(size, Dim):
+        return size
+    if not hasattr(size, "__index__"):
+        raise DTypeError(f"a size is an int, not {size!r}")
+    return operator.index(size)
+
+
+def to_shape(shape: Any) -> Shape:
+    """One size, or a sequence of them."""
+    listed = isinstance(shape, tuple | list | range) or getattr(shape, "ndim", 0) != 0
+    return tuple(map(to_size, shape if listed else [shape]))

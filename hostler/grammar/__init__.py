@@ -1,0 +1,1 @@
+"""The `.hir` text language."""

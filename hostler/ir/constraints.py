@@ -1,0 +1,85 @@
+"""What a program with symbolic sizes needs of them, and how a call's shapes fix them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from hostler.ir import dims
+from hostler.ir.dims import Shape, Size, Symbol
+from hostler.ir.errors import ShapeError
+
+_assumed: ContextVar[list[tuple[Size, Size]] | None] = ContextVar("assumed", default=None)
+
+
+def fits(small: Size, large: Size) -> bool:
+    """Whether `small <= large` can hold. If only the call can tell, it becomes a constraint."""
+    if isinstance(small, int) and isinstance(large, int):
+        return small <= large
+    if dims.upper_bound(large - small) < 0:
+        return False
+    if not dims.always_at_most(small, large) and (assumed := _assumed.get()) is not None:
+        assumed.append((small, large))
+    return True
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[tuple[Size, Size]]]:
+    """Gathers each `(small, large)` that type rules assume while the block runs."""
+    assumed: list[tuple[Size, Size]] = []
+    token = _assumed.set(assumed)
+    try:
+        yield assumed
+    finally:
+        _assumed.reset(token)
+
+
+class Solution(NamedTuple):
+    """`symbol = (shapes[argument][axis] - offset) // scale`; offset names earlier symbols only."""
+
+    symbol: Symbol
+    argument: int
+    axis: int
+    scale: int
+    offset: Size
+
+
+def solve(shapes: Sequence[Shape]) -> list[Solution]:
+    """How to read each named size off arguments of these shapes."""
+    pending = [
+        (argument, axis, size)
+        for argument, shape in enumerate(shapes)
+        for axis, size in enumerate(shape)
+        if isinstance(size, dims.Dim)
+    ]
+    solved: dict[Symbol, Solution] = {}
+    while pending:
+        waiting = []
+        for argument, axis, size in pending:
+            unknown = set(dims.symbols_of(size)) - solved.keys()
+            if not unknown:
+                continue
+            symbol = min(unknown, key=str)
+            scale = dict(size.terms).get((symbol,), 0)
+            offset = size - scale * dims.from_atom(symbol)
+            if unknown.isdisjoint(dims.symbols_of(offset)):
+                solved[symbol] = Solution(symbol, argument, axis, scale, offset)
+            else:
+                waiting.append((argument, axis, size))
+        if len(waiting) == len(pending):
+            raise ShapeError(
+                f"the named sizes in {waiting[0][2]} cannot be read off the arguments",
+                "each name needs an axis of its own, such as n or 2*n+1",
+            )
+        pending = waiting
+    return list(solved.values())
+
+
+def bind(declared: Sequence[Shape], given: Sequence[Shape]) -> dict[str, Size]:
+    """The value of each named size in `declared`, read off the shapes `given`, unchecked."""
+    values: dict[str, Size] = {}
+    for symbol, argument, axis, scale, offset in solve(declared):
+        values[symbol.name] = (given[argument][axis] - dims.substitute(offset, values)) // scale
+    return values

@@ -1,0 +1,11 @@
+"""Every op of the IR. `OPS` maps names to classes."""
+
+# ruff: noqa: F403
+from hostler.ir.ops.base import *
+from hostler.ir.ops.control import *
+from hostler.ir.ops.elementwise import *
+from hostler.ir.ops.indexing import *
+from hostler.ir.ops.linalg import *
+from hostler.ir.ops.random import *
+from hostler.ir.ops.reduction import *
+from hostler.ir.ops.structure import *

@@ -1,0 +1,122 @@
+"""What every op has, and the checks that type rules share."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from hostler.ir import dtypes
+from hostler.ir.dtypes import DType
+from hostler.ir.errors import ArgumentError, DTypeError, ShapeError
+from hostler.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from hostler.ir.graph import Graph
+
+Types = tuple[TensorType, ...]
+Axes = tuple[int, ...]
+
+OPS: dict[str, type[Op]] = {}
+
+
+class Op:
+    """An operation: its attributes, as the fields of a frozen dataclass, and its type rule.
+
+    An op without attributes needs no decorator, which keeps the import quick.
+    """
+
+    name: ClassVar[str]
+    # Each result element depends only on the same element of each operand.
+    elementwise: ClassVar[bool] = False
+    # Runs even if its results are unused, and in program order with other such ops.
+    effectful: ClassVar[bool] = False
+    # The fields that hold a graph or a tuple of graphs.
+    region_fields: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, abstract: bool = False, name: str | None = None) -> None:
+        cls.name = name or re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
+        if not abstract:
+            OPS[cls.name] = cls
+
+    if TYPE_CHECKING:
+        # Each op names its own operands.
+        result_types: Callable[..., Types]
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return vars(self)
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        found: list[Graph] = []
+        for field in self.region_fields:
+            held = getattr(self, field)
+            found += held if isinstance(held, tuple) else [held]
+        return tuple(found)
+
+    @property
+    def has_effects(self) -> bool:
+        if not self.region_fields:
+            return self.effectful
+        return self.effectful or any(region.has_effects for region in self.regions)
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+    def map_regions(self, change: Callable[[Graph], Graph]) -> Self:
+        changes: dict[str, Any] = {}
+        for field in self.region_fields:
+            held = getattr(self, field)
+            changes[field] = tuple(map(change, held)) if isinstance(held, tuple) else change(held)
+        return self.replace(**changes) if changes else self
+
+    def check_dtype(self, x: TensorType, allowed: frozenset[DType], role: str = "operands") -> None:
+        if x.dtype not in allowed:
+            raise DTypeError(f"{self.name} takes {dtypes.describe(allowed)} {role}, not {x}")
+
+    def check_same_dtype(self, first: TensorType, *rest: TensorType) -> None:
+        for other in rest:
+            if other.dtype != first.dtype:
+                raise DTypeError(f"{self.name} needs one dtype, and got {first} and {other}")
+
+    def check_same_shape(self, first: TensorType, *rest: TensorType) -> None:
+        for other in rest:
+            if other.shape != first.shape:
+                raise ShapeError(f"{self.name} needs one shape, and got {first} and {other}")
+
+    def check_axes(self, axes: Sequence[int], x: TensorType) -> None:
+        if len(set(axes)) != len(axes) or not all(0 <= axis < x.rank for axis in axes):
+            raise ShapeError(f"{self.name} needs distinct axes of {x}, and got {tuple(axes)}")
+
+    def check_one_per_axis(self, x: TensorType, **lists: Sequence[object]) -> None:
+        for role, values in lists.items():
+            if len(values) != x.rank:
+                raise ShapeError(
+                    f"{self.name} needs {x.rank} {role}, one per axis of {x}, and got {len(values)}"
+                )
+
+    def check_choice(self, role: str, value: object, choices: Sequence[object]) -> None:
+        if value not in choices:
+            listed = ", ".join(map(repr, choices))
+            raise ArgumentError(f"the {role} of {self.name} is one of {listed}, not {value!r}")
+
+
+class CompositeOp(Op, abstract=True):
+    """An op that a device may have a kernel for.
+
+    It stays whole through `grad` and `vmap`. An artifact holds it as the `stablehlo.composite`
+    "hostler.<name>", with its attributes and a decomposition from `transforms.decompose`.
+    """
+
+    version: ClassVar[int] = 1

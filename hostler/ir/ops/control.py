@@ -1,0 +1,198 @@
+"""Ops that run regions: branches, loops and calls. What a region captures is a trailing operand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from hostler.ir import constraints, dtypes
+from hostler.ir.dims import Size
+from hostler.ir.errors import ArgumentError, DTypeError, ShapeError
+from hostler.ir.graph import Graph
+from hostler.ir.ops.base import Op, Types
+from hostler.ir.types import PREDICATE, TensorType, show_types
+
+T = TypeVar("T")
+
+DEFAULT_CHECKPOINTS = 32
+MAX_CHECKPOINTS = 2**16
+
+
+def _check_types(sentence: str, actual: Types, expected: Types) -> None:
+    if actual != expected:
+        only_dtypes = [t.shape for t in actual] == [t.shape for t in expected]
+        error = DTypeError if only_dtypes else ShapeError
+        raise error(sentence.format(show_types(actual), show_types(expected)))
+
+
+def check_arguments(what: str, graph: Graph, given: Types) -> None:
+    _check_types(what + " takes {}, and is given {}", graph.input_types, given)
+
+
+def check_results(what: str, graph: Graph, expected: Types) -> None:
+    _check_types(what + " returns {}, and must return {}", graph.output_types, expected)
+
+
+@dataclass(frozen=True)
+class Cond(Op):
+    """Runs one branch on the other operands.
+
+    A bool picks branch 0 if false and 1 if true. An i32 out of range picks the last.
+    """
+
+    branches: tuple[Graph, ...]
+    region_fields = ("branches",)
+
+    def result_types(self, selector: TensorType, *operands: TensorType) -> Types:
+        self.check_dtype(selector, dtypes.BOOL | {dtypes.int32}, "selectors")
+        if selector.rank:
+            raise ShapeError(f"cond picks its branch by a scalar, not {selector}")
+        if not self.branches or (selector is PREDICATE and len(self.branches) != 2):
+            raise ShapeError(f"{selector} cannot pick among {len(self.branches)} branches")
+        for number, branch in enumerate(self.branches):
+            check_arguments(f"branch {number}", branch, operands)
+            check_results(f"branch {number}", branch, self.branches[0].output_types)
+        return self.branches[0].output_types
+
+
+@dataclass(frozen=True)
+class While(Op):
+    """Runs the body while the condition holds. Both take (carry, captures).
+
+    Its gradient keeps at most `checkpoints` copies of the carry.
+    """
+
+    condition: Graph
+    body: Graph
+    checkpoints: int = DEFAULT_CHECKPOINTS
+    region_fields = ("condition", "body")
+
+    @property
+    def carry_count(self) -> int:
+        return len(self.body.outputs)
+
+    def result_types(self, *operands: TensorType) -> Types:
+        if not 1 <= self.checkpoints <= MAX_CHECKPOINTS:
+            raise ArgumentError(f"checkpoints is 1 to {MAX_CHECKPOINTS}, not {self.checkpoints}")
+        check_arguments("the loop's condition", self.condition, operands)
+        check_results("the loop's condition", self.condition, (PREDICATE,))
+        check_arguments("the loop's body", self.body, operands)
+        check_results("the loop's body", self.body, operands[: self.carry_count])
+        return self.body.output_types
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """Runs the body `length` times, from (carry, one row of each xs, captures) to (carry, ys).
+
+    The results are the last carry and the stacked ys. `unroll` steps share one iteration of the
+    compiled loop, and 0 leaves that to the compiler.
+    """
+
+    length: Size
+    carry_count: int
+    xs_count: int
+    body: Graph
+    reverse: bool = False
+    unroll: int = 0
+    region_fields = ("body",)
+
+    def split(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        """(carry, xs, captures), of anything that is listed by operand."""
+        xs_start, xs_stop = self.carry_count, self.carry_count + self.xs_count
+        return list(operands[:xs_start]), list(operands[xs_start:xs_stop]), list(operands[xs_stop:])
+
+    def result_types(self, *operands: TensorType) -> Types:
+        carry, xs, captures = self.split(operands)
+        if (len(carry), len(xs)) != (self.carry_count, self.xs_count):
+            raise ShapeError(f"scan lacks operands for its carry and xs: it has {len(operands)}")
+        if self.unroll < 0 or not constraints.fits(0, self.length):
+            raise ShapeError(f"scan cannot run {self.length} steps, {self.unroll} at a time")
+        for x in xs:
+            if x.shape[:1] != (self.length,):
+                raise ShapeError(f"scan runs {self.length} steps, so it cannot take rows of {x}")
+        rows = [x.with_shape(x.shape[1:]) for x in xs]
+        check_arguments("the body of scan", self.body, (*carry, *rows, *captures))
+        ys = self.body.output_types[self.carry_count :]
+        check_results("the body of scan", self.body, (*carry, *ys))
+        return (*carry, *(y.with_shape((self.length, *y.shape)) for y in ys))
+
+
+class Wrapper(Op, abstract=True):
+    """An op whose value is that of its body on its operands."""
+
+    body: Graph
+    region_fields = ("body",)
+
+    def result_types(self, *operands: TensorType) -> Types:
+        check_arguments(f"the body of {self.name}", self.body, operands)
+        return self.body.output_types
+
+
+@dataclass(frozen=True)
+class Call(Wrapper):
+    """Calls a named function, which is lowered once however often it is called."""
+
+    function: str
+    body: Graph
+
+
+@dataclass(frozen=True)
+class Checkpoint(Wrapper):
+    """Its gradient saves the operands alone, and runs the body again."""
+
+    body: Graph
+
+
+class CustomDerivative(Wrapper, abstract=True):
+    """A function with a user's derivative rule, for all but its trailing captures.
+
+    A rule may call the function that it belongs to, so `rule()` traces it only when it is needed.
+    It is None in a graph that has left Python. Only inexact values have tangents and cotangents.
+    """
+
+    capture_count: int
+
+    @property
+    def differentiable(self) -> tuple[bool, ...]:
+        own, types = len(self.body.inputs) - self.capture_count, self.body.input_types
+        return tuple(i < own and type.dtype in dtypes.INEXACT for i, type in enumerate(types))
+
+
+@dataclass(frozen=True)
+class CustomJvp(CustomDerivative):
+    """The rule is a graph from (operands, tangents) to (results, tangents)."""
+
+    body: Graph
+    capture_count: int = 0
+    rule: Callable[[], Graph] | None = None
+
+
+@dataclass(frozen=True)
+class CustomVjp(CustomDerivative):
+    """The rule is two graphs: operands to (results, saved); (saved, cotangents) to cotangents."""
+
+    body: Graph
+    capture_count: int = 0
+    rule: Callable[[], tuple[Graph, Graph]] | None = None
+
+
+@dataclass(frozen=True)
+class Composite(Op):
+    """A `stablehlo.composite`. The body has named sizes of its own, read off the operands."""
+
+    function: str
+    version: int
+    options: tuple[tuple[str, Any], ...]
+    body: Graph
+    region_fields = ("body",)
+
+    def result_types(self, *operands: TensorType) -> Types:
+        declared = self.body.input_types
+        if [t.rank for t in declared] != [t.rank for t in operands]:
+            check_arguments("the composite's body", self.body, operands)
+        sizes = constraints.bind([t.shape for t in declared], [t.shape for t in operands])
+        expected = tuple(t.substitute(sizes) for t in declared)
+        _check_types("the composite's body takes {}, and is given {}", expected, operands)
+        return tuple(t.substitute(sizes) for t in self.body.output_types)

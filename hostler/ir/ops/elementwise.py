@@ -1,0 +1,294 @@
+"""Ops that work on each element alone. Operands have one shape: nothing broadcasts here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hostler.ir import dtypes
+from hostler.ir.dtypes import DType
+from hostler.ir.ops.base import Op, Types
+from hostler.ir.types import TensorType
+
+
+class Elementwise(Op, abstract=True):
+    elementwise = True
+    takes: ClassVar[frozenset[DType]] = dtypes.ALL
+
+
+class Unary(Elementwise, abstract=True):
+    def result_types(self, x: TensorType) -> Types:
+        self.check_dtype(x, self.takes)
+        return (x,)
+
+
+class Binary(Elementwise, abstract=True):
+    def result_types(self, x: TensorType, y: TensorType) -> Types:
+        if x is not y:
+            self.check_same_dtype(x, y)
+            self.check_same_shape(x, y)
+        self.check_dtype(x, self.takes)
+        return (x,)
+
+
+class Analytic(Unary, abstract=True):
+    """A function of a float, or its principal value at a complex number."""
+
+    takes = dtypes.INEXACT
+
+
+class OfFloat(Unary, abstract=True):
+    takes = dtypes.FLOAT
+
+
+class ToReal(Unary, abstract=True):
+    takes = dtypes.COMPLEX
+
+    def result_types(self, x: TensorType) -> Types:
+        self.check_dtype(x, self.takes)
+        return (x.with_dtype(dtypes.real_part(x.dtype)),)
+
+
+class Abs(ToReal):
+    takes = dtypes.NUMBER
+
+
+class Real(ToReal): ...
+
+
+class Imag(ToReal): ...
+
+
+class Neg(Unary):
+    takes = dtypes.NUMBER
+
+
+class Sign(Unary):
+    """-1 or 1. Zeros and NaN stay as they are. A complex number gives x / |x|."""
+
+    takes = dtypes.NUMBER
+
+
+class Not(Unary):
+    takes = dtypes.BITS
+
+
+class Ceil(OfFloat): ...
+
+
+class Floor(OfFloat): ...
+
+
+class Round(OfFloat):
+    """To the nearest integer, and from a half to the even one."""
+
+
+class Erf(OfFloat): ...
+
+
+class Erfc(OfFloat): ...
+
+
+class ErfInv(OfFloat): ...
+
+
+class Square(Unary):
+    takes = dtypes.NUMBER
+
+
+class Exp(Analytic): ...
+
+
+class Expm1(Analytic): ...
+
+
+class Log(Analytic): ...
+
+
+class Log1p(Analytic): ...
+
+
+class Logistic(Analytic): ...
+
+
+class Sqrt(Analytic): ...
+
+
+class Rsqrt(Analytic): ...
+
+
+class Sin(Analytic): ...
+
+
+class Cos(Analytic): ...
+
+
+class Tan(Analytic): ...
+
+
+class Sinh(Analytic): ...
+
+
+class Cosh(Analytic): ...
+
+
+class Tanh(Analytic): ...
+
+
+class Asin(Analytic): ...
+
+
+class Acos(Analytic): ...
+
+
+class Atan(Analytic): ...
+
+
+class Asinh(Analytic): ...
+
+
+class Acosh(Analytic): ...
+
+
+class Atanh(Analytic): ...
+
+
+class StopGradient(Unary):
+    """The operand, with a derivative of zero."""
+
+
+class IsFinite(OfFloat):
+    def result_types(self, x: TensorType) -> Types:
+        self.check_dtype(x, self.takes)
+        return (x.with_dtype(dtypes.bool_),)
+
+
+class Add(Binary):
+    takes = dtypes.NUMBER
+
+
+class Sub(Binary):
+    takes = dtypes.NUMBER
+
+
+class Mul(Binary):
+    takes = dtypes.NUMBER
+
+
+class Div(Binary):
+    """Integers round toward zero."""
+
+    takes = dtypes.NUMBER
+
+
+class Rem(Binary):
+    """The result has the sign of the dividend."""
+
+    takes = dtypes.REAL
+
+
+class Pow(Binary):
+    takes = dtypes.NUMBER
+
+
+class Atan2(Binary):
+    takes = dtypes.FLOAT
+
+
+class Min(Binary):
+    """NaN if either operand is."""
+
+    takes = dtypes.ORDERED
+
+
+class Max(Binary):
+    """NaN if either operand is."""
+
+    takes = dtypes.ORDERED
+
+
+class And(Binary):
+    takes = dtypes.BITS
+
+
+class Or(Binary):
+    takes = dtypes.BITS
+
+
+class Xor(Binary):
+    takes = dtypes.BITS
+
+
+class Shift(Binary, abstract=True):
+    """A count that is negative, or not below the width, shifts every bit out."""
+
+    takes = dtypes.INTEGER
+
+
+class ShiftLeft(Shift): ...
+
+
+class ShiftRightLogical(Shift): ...
+
+
+class ShiftRightArithmetic(Shift): ...
+
+
+class Complex(Binary):
+    """From a real and an imaginary part."""
+
+    takes = frozenset({dtypes.float32, dtypes.float64})
+
+    def result_types(self, x: TensorType, y: TensorType) -> Types:
+        super().result_types(x, y)
+        return (x.with_dtype(dtypes.BY_NAME[f"c{16 * x.dtype.itemsize}"]),)
+
+
+class Comparison(Binary, abstract=True):
+    takes = dtypes.ORDERED
+
+    def result_types(self, x: TensorType, y: TensorType) -> Types:
+        super().result_types(x, y)
+        return (x.with_dtype(dtypes.bool_),)
+
+
+class Eq(Comparison):
+    takes = dtypes.ALL
+
+
+class Ne(Comparison):
+    takes = dtypes.ALL
+
+
+class Lt(Comparison): ...
+
+
+class Le(Comparison): ...
+
+
+class Gt(Comparison): ...
+
+
+class Ge(Comparison): ...
+
+
+class Select(Elementwise):
+    def result_types(self, pick: TensorType, on_true: TensorType, on_false: TensorType) -> Types:
+        self.check_dtype(pick, dtypes.BOOL, "conditions")
+        self.check_same_dtype(on_true, on_false)
+        self.check_same_shape(pick, on_true, on_false)
+        return (on_true,)
+
+
+@dataclass(frozen=True)
+class Convert(Elementwise):
+    """The nearest value of another dtype.
+
+    A float rounds toward zero to an integer, and saturates; NaN gives 0. A complex number gives
+    its real part. Anything but zero gives True.
+    """
+
+    dtype: DType
+
+    def result_types(self, x: TensorType) -> Types:
+        return (x.with_dtype(self.dtype),)

@@ -1,0 +1,1 @@
+"""Devices, buffers and executables: everything between a portable artifact and its results."""

@@ -1,0 +1,52 @@
+"""The CUDA plugin of jaxlib. Its private calls stay here.
+
+The plugin's own package imports `jax`, so its files are found without importing it.
+"""
+
+from __future__ import annotations
+
+import functools
+import glob
+import importlib.util
+import os
+from typing import Any
+
+from hostler.ir.errors import DeviceError
+from hostler.runtime import pjrt
+
+INSTALL_HINT = (
+    'install the cuda extra, pip install ".[cuda]" in hostler\'s source, and an NVIDIA driver'
+)
+
+
+def plugin_path() -> str | None:
+    """The newest CUDA plugin that is installed."""
+    spec = importlib.util.find_spec("jax_plugins")
+    folders = spec.submodule_search_locations if spec else None
+    pattern = os.path.join("xla_cuda*", "xla_cuda_plugin.so")
+    found = [
+        path
+        for root in folders or ()
+        for path in glob.glob(os.path.join(glob.escape(root), pattern))
+    ]
+    return max(found, default=None)
+
+
+@functools.cache
+def plugin() -> Any:
+    """The plugin's C API, loaded once."""
+    path = plugin_path()
+    if path is None:
+        raise DeviceError("there is no GPU: jaxlib's CUDA plugin is not installed", INSTALL_HINT)
+    return pjrt.xla_client.load_pjrt_plugin_dynamically("cuda", path)
+
+
+def client() -> pjrt.Client:
+    """A client that takes GPU memory as it is needed."""
+    try:
+        plugin()
+        if not pjrt.xla_client.pjrt_plugin_initialized("cuda"):
+            pjrt.xla_client.initialize_pjrt_plugin("cuda")
+        return pjrt.xla_client.make_c_api_client("cuda", {"preallocate": False}, None)
+    except pjrt.XlaError as error:
+        raise DeviceError("there is no GPU that CUDA can use", str(error), INSTALL_HINT) from None

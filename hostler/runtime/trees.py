@@ -1,0 +1,119 @@
+"""Trees of arrays: tuples, lists, dicts, named tuples and dataclasses, nested. None is empty.
+
+A dict's leaves are in the order of its sorted keys. A dataclass field is a part of the structure,
+and not a leaf, if it holds a string or has `metadata={"static": True}`.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from hostler.ir.errors import ShapeError
+from hostler.runtime import pjrt
+from hostler.runtime.pjrt import TreeDef
+
+IsLeaf = Callable[[Any], bool] | None
+
+_registry = pjrt.TreeRegistry()
+_registering = threading.Lock()
+_known_types: set[type] = set()
+
+# Takes a dataclass that `flatten` has not met yet for a leaf. For dispatch, which checks leaves.
+flatten_quickly: Callable[[Any], tuple[list[Any], TreeDef]] = _registry.flatten
+
+
+def _register_dataclass(cls: Any) -> None:
+    fields = dataclasses.fields(cls)
+
+    def with_keys(instance: Any) -> tuple[list[tuple[Any, Any]], Any]:
+        held = {field.name: getattr(instance, field.name) for field in fields}
+        static = [
+            f.name for f in fields if f.metadata.get("static") or isinstance(held[f.name], str)
+        ]
+        fixed = tuple((name, held.pop(name)) for name in static)
+        return [(pjrt.AttributeKey(name), child) for name, child in held.items()], (
+            tuple(held),
+            fixed,
+        )
+
+    def rebuild(structure: Any, children: Iterable[Any]) -> Any:
+        # Not through __init__, whose checks are meant for the user's values.
+        instance = object.__new__(cls)
+        for name, value in (*zip(structure[0], children, strict=True), *structure[1]):
+            object.__setattr__(instance, name, value)
+        return instance
+
+    _register(cls, with_keys, rebuild)
+
+
+def _register(cls: type, with_keys: Callable[[Any], Any], rebuild: Callable[..., Any]) -> None:
+    def children(instance: Any) -> tuple[list[Any], Any]:
+        keyed, structure = with_keys(instance)
+        return [child for _, child in keyed], structure
+
+    _registry.register_node(cls, children, rebuild, with_keys)
+
+
+_register(
+    collections.OrderedDict,
+    lambda held: ([(pjrt.DictKey(key), child) for key, child in held.items()], tuple(held)),
+    lambda keys, children: collections.OrderedDict(zip(keys, children, strict=True)),
+)
+
+
+def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], TreeDef]:
+    """The leaves, and a structure whose `unflatten(leaves)` builds the tree again."""
+    while True:
+        known = len(_known_types)
+        leaves, structure = _registry.flatten(tree, is_leaf)
+        with _registering:
+            for cls in set(map(type, leaves)) - _known_types:
+                if dataclasses.is_dataclass(cls):
+                    _register_dataclass(cls)
+                _known_types.add(cls)
+            if len(_known_types) == known:
+                return leaves, structure
+
+
+def paths(structure: TreeDef) -> list[str]:
+    """How each leaf is reached, as in `['layers'][0].bias`."""
+    keyed, _ = _registry.flatten_with_path(structure.unflatten(range(structure.num_leaves)))
+    return ["".join(map(str, path)) for path, _ in keyed]
+
+
+def describe(structure: TreeDef, leaves: Iterable[Any] | None = None) -> str:
+    """The tree as Python would print it, with `str(leaf)`, or `*`, for each leaf."""
+
+    class Shown(str):
+        __repr__ = str.__str__
+
+    listed = ["*"] * structure.num_leaves if leaves is None else leaves
+    return repr(structure.unflatten([Shown(leaf) for leaf in listed]))
+
+
+def leaves(tree: Any) -> list[Any]:
+    """The leaves of a tree, in order."""
+    return flatten(tree)[0]
+
+
+def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """A tree of `function(leaf, *other_leaves)`, over trees of one structure."""
+    columns, structures = zip(*map(flatten, (tree, *others)), strict=True)
+    for other in structures[1:]:
+        if other != structures[0]:
+            raise ShapeError(f"the trees {describe(structures[0])} and {describe(other)} differ")
+    return structures[0].unflatten(map(function, *columns))
+
+
+def spread_prefix(prefix: Any, structure: TreeDef, what: str) -> list[Any]:
+    """One setting per leaf of `structure`. A leaf or None in `prefix` covers a whole subtree."""
+    settings, outer = flatten(prefix, lambda node: node is None)
+    try:
+        parts = outer.flatten_up_to(structure.unflatten(range(structure.num_leaves)))
+    except ValueError:
+        raise ShapeError(f"{what} {prefix!r} does not fit the tree {describe(structure)}") from None
+    return [setting for setting, part in zip(settings, parts, strict=True) for _ in leaves(part)]

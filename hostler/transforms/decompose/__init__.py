@@ -1,0 +1,5 @@
+"""The plain form of each `CompositeOp`, which any StableHLO consumer can run."""
+
+from hostler.transforms.decompose.core import DECOMPOSITIONS, as_composite
+
+__all__ = ["DECOMPOSITIONS", "as_composite"]
