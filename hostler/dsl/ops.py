@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hostler.dsl import tracing, values
-from hostler.dsl.array import Array, ArrayLike
+from hostler.dsl.array import Array, ArrayLike, WeakScalar
 from hostler.dsl.staging import operation, staged
 from hostler.dsl.values import to_axes, to_axis, to_shape, to_value
 from hostler.ir import build, dtypes, ops, regions
@@ -160,12 +160,13 @@ def slice(x: ArrayLike, starts: Sizes, stops: Sizes, steps: Axes | None = None) 
 
 
 def _indices(indices: Sequence[Any]) -> list[Value]:
-    dtype = (
-        dtypes.int64
-        if any(values.kind_of(i) is int and isinstance(i, Array) for i in indices)
-        else dtypes.int32
-    )
-    return build.as_indices([values.weak_as(index, dtype) for index in indices])
+    def as_value(index: Any) -> Value:
+        if isinstance(index, WeakScalar):
+            return index._data
+        narrow = type(index) is not int or -(2**31) <= index < 2**31
+        return to_value(index, None if narrow else dtypes.int64)
+
+    return build.as_indices([as_value(index) for index in indices])
 
 
 @operation

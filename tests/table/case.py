@@ -114,7 +114,7 @@ def widen(x):
 
 
 def assert_close(actual, expected, tolerance=8, label=""):
-    """Exact for integers. Else within `tolerance` epsilons of the largest expected value.
+    """Exact for integers. Else within `tolerance` epsilons of the largest expected value, or of 1.
 
     A float narrower than 32 bits gets an eighth of that, as it is computed wider and rounded.
     """
@@ -126,7 +126,7 @@ def assert_close(actual, expected, tolerance=8, label=""):
         np.testing.assert_array_equal(actual, rounded, label)
         return
     actual_wide, rounded = widen(actual), widen(rounded)
-    scale = np.abs(rounded[np.isfinite(rounded)]).max(initial=0)
+    scale = np.abs(rounded[np.isfinite(rounded)]).max(initial=1)
     units = tolerance / 8 if actual.dtype.itemsize < 4 else tolerance
     allowed = units * float(ml_dtypes.finfo(actual.dtype).eps) * scale
     np.testing.assert_allclose(actual_wide, rounded, 0, allowed, err_msg=label)

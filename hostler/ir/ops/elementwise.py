@@ -176,7 +176,7 @@ class Mul(Binary):
 
 
 class Div(Binary):
-    """Integers round toward zero."""
+    """Integers round toward zero. What an integer over 0 gives is the device's choice."""
 
     takes = dtypes.NUMBER
 
@@ -188,6 +188,8 @@ class Rem(Binary):
 
 
 class Pow(Binary):
+    """Integers wrap around, and a negative power of one rounds toward zero."""
+
     takes = dtypes.NUMBER
 
 
