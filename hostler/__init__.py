@@ -1,10 +1,13 @@
 """hostler: NumPy-like code, compiled to one portable StableHLO artifact that runs on any device."""
 
+from hostler.compiler.artifact import Artifact
 from hostler.dsl import methods as _methods
 from hostler.dsl import ops, tree
 from hostler.dsl.array import Array
 from hostler.dsl.control import cond, fori_loop, scan, switch, while_loop
+from hostler.dsl.export import export
 from hostler.dsl.jit import jit
+from hostler.dsl.model import Model, load
 from hostler.dsl.namespace import *  # noqa: F403
 from hostler.dsl.program import trace
 from hostler.ir.errors import (

@@ -4,8 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
+import io
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+# XLA reads this once, as jaxlib loads, which happens here or in `runtime.pjrt`.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 from jaxlib.mlir import ir as _ir
 from jaxlib.mlir import passmanager
@@ -45,10 +51,11 @@ def _registry() -> Any:
 
 
 @contextlib.contextmanager
-def context() -> Iterator[Any]:
+def context(foreign: bool = False) -> Iterator[Any]:
     """A fresh, current context, in which failures raise `MlirFailure` and nothing is logged.
 
-    A context never frees its constants, so each job gets its own.
+    A context never frees its constants, so each job gets its own. `foreign` adds the dialects
+    that other producers leave in their modules.
     """
     fresh = ir.Context()
     fresh.enable_multithreading(False)
@@ -56,6 +63,9 @@ def context() -> Iterator[Any]:
     fresh.dialects["func"]
     stablehlo.register_dialect(fresh)
     chlo.register_dialect(fresh)
+    if foreign:
+        importlib.import_module("jaxlib.mlir.dialects.sdy").register_dialect(fresh)
+        importlib.import_module("jaxlib.mlir.dialects.mhlo").register_mhlo_dialect(fresh)
     reported: list[tuple[str, str]] = []
 
     def record(diagnostic: Any) -> bool:
@@ -96,6 +106,25 @@ def deserialize(bytecode: bytes) -> Module:
         return stablehlo.deserialize_portable_artifact(ir.Context.current, bytecode)
     except ValueError as error:
         raise _Refused(error) from None
+
+
+def parse(data: bytes) -> Module:
+    """Text or bytecode as it is, in whichever dialects. It is as unsafe as `deserialize`."""
+    if b"vhlo" in data:
+        # The bindings load the versioned dialect only by using it.
+        deserialize(serialize(ir.Module.create(), NEWEST_VERSION))
+    return ir.Module.parse(data)
+
+
+def to_bytecode(module: Module) -> bytes:
+    written = io.BytesIO()
+    module.operation.write_bytecode(written)
+    return written.getvalue()
+
+
+def attributes(op: Any) -> dict[str, Any]:
+    listed = (op.attributes[index] for index in range(len(op.attributes)))
+    return {named.name: named.attr for named in listed}
 
 
 def to_text(module: Module, locations: bool = True) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 
 from hostler.compiler.mlir import ir
 from hostler.ir import dtypes
+from hostler.ir.dims import Dim
 from hostler.ir.dtypes import DType
 from hostler.ir.types import TensorType
 
@@ -39,6 +40,21 @@ def tensor_type(type: TensorType) -> Any:
     dynamic = ir.ShapedType.get_dynamic_size()
     shape = [size if isinstance(size, int) else dynamic for size in type.shape]
     return ir.RankedTensorType.get(shape, element_type(type.dtype))
+
+
+class Unsupported(Exception):
+    """An MLIR type that no hostler array has, such as a token or a tensor of i4."""
+
+
+def read_type(type: Any, stem: str) -> TensorType:
+    """The inverse of `tensor_type`. A dynamic size is named after `stem` and its axis."""
+    if isinstance(type, ir.RankedTensorType):
+        for dtype in dtypes.NAMES:
+            if element_type(dtype) == type.element_type:
+                sizes = enumerate(type.shape)
+                shape = [n if n >= 0 else Dim.named(f"{stem}_{axis}") for axis, n in sizes]
+                return TensorType(shape, dtype)
+    raise Unsupported(str(type))
 
 
 def dense_attribute(array: np.ndarray[Any, Any]) -> Any:

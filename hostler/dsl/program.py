@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import functools
+import inspect
 from collections.abc import Callable, Sequence
+from keyword import iskeyword
 from typing import Any
 
 from hostler.dsl import tracing, values
 from hostler.dsl.array import Array
 from hostler.dsl.launch import describe_argument, parameter_for
-from hostler.dsl.staging import user_facing
+from hostler.dsl.staging import staged, user_facing
 from hostler.dsl.tracing import Parameter, Traced
-from hostler.ir import constraints, ops
-from hostler.ir.builder import Captured, emit_all, inline
-from hostler.ir.errors import DTypeError, ShapeError, TraceError
+from hostler.ir import constraints, ops, symbolic
+from hostler.ir.builder import Captured, emit, emit_all, inline
+from hostler.ir.constraints import Constraint
+from hostler.ir.dims import Size
+from hostler.ir.errors import TraceError
 from hostler.ir.graph import Graph, Value
 from hostler.ir.specs import Bounds, parse_type
 from hostler.ir.types import TensorType
@@ -25,10 +28,23 @@ from hostler.transforms.rewrite import rewrite
 class Program(Graph):
     """A graph that also knows the trees of its function, and the arrays for its trailing inputs."""
 
-    def __init__(self, graph: Graph, captured: Sequence[Any], result_tree: TreeDef) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        captured: Sequence[Any],
+        parameters: Sequence[str],
+        argument_tree: TreeDef,
+        result_tree: TreeDef,
+    ) -> None:
         super().__init__(graph.inputs, graph.nodes, graph.outputs)
         self.captured = tuple(captured)
+        self.parameters = tuple(parameters)
+        self.argument_tree = argument_tree
         self.result_tree = result_tree
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the graph, or adds it to the current trace. `hl.jit(graph)` is quicker to repeat."""
+        return staged(as_function(self))(*args, **kwargs)
 
 
 def parameter_from_spec(spec: Any, bounds: Bounds | None) -> Parameter:
@@ -67,7 +83,8 @@ def trace(function: Callable[..., Any], /, *specs: Any, bounds: Bounds | None = 
     maps a named size to its lowest and highest value. Captured arrays of up to 1,024 elements
     become literals, and larger ones trailing inputs, which the graph supplies when it is called.
     """
-    traced, _ = trace_specs(as_function(function), specs, bounds)
+    function = as_function(function)
+    traced, argument_tree = trace_specs(function, specs, bounds)
     graph = traced.graph
     count = len(graph.inputs) - len(traced.captures)
     arrays = [value.array for value in traced.captures if isinstance(value, Captured)]
@@ -86,36 +103,76 @@ def trace(function: Callable[..., Any], /, *specs: Any, bounds: Bounds | None = 
         ).graph
     if any(issubclass(op, ops.CustomDerivative) for op in graph.op_classes):
         graph = rewrite(graph, _without_python_rule)
-    return Program(graph, large, traced.result_tree)
+    parameters = tracing.leaf_names(function, [0] * len(specs), {})
+    return Program(graph, large, parameters, argument_tree, traced.result_tree)
 
 
 def as_function(function: Callable[..., Any] | Graph) -> Callable[..., Any]:
     """The function itself, or one that adds the graph to the current trace."""
     if isinstance(function, Graph):
-        return functools.partial(_apply_graph, function)
+        return _graph_function(function)
     if not callable(function):
         raise TraceError(f"a function or a graph is needed, not a {type(function).__name__}")
     return function
 
 
-def _apply_graph(graph: Graph, *args: Any) -> Any:
-    captured = graph.captured if isinstance(graph, Program) else ()
-    leaves = trees.leaves(args)
-    if len(leaves) + len(captured) != len(graph.inputs):
+def specs_of(graph: Graph) -> tuple[Any, ...]:
+    """The types of a graph's arguments, in their trees."""
+    if not isinstance(graph, Program):
+        return graph.input_types
+    return graph.argument_tree.unflatten(graph.input_types[: graph.argument_tree.num_leaves])
+
+
+def _graph_function(graph: Graph) -> Callable[..., Any]:
+    if isinstance(graph, Program):
+        names, weights = list(graph.parameters), graph.captured
+    else:
+        names, weights = [value.name or "" for value in graph.inputs], ()
+    if len(set(names)) < len(names) or not all(
+        n.isidentifier() and not iskeyword(n) for n in names
+    ):
+        names = [f"arg{index}" for index in range(len(names))]
+
+    def apply_graph(*args: Any, **kwargs: Any) -> Any:
+        if set(kwargs) - set(names[len(args) :]):
+            raise TraceError(f"the graph takes ({', '.join(names)}), not {', '.join(kwargs)}")
+        named = [kwargs[name] for name in names if name in kwargs]
+        return _apply_graph(graph, trees.leaves([*args, *named]), weights)
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+    apply_graph.__signature__ = signature  # type: ignore[attr-defined]
+    return apply_graph
+
+
+def fit_operands(
+    names: Sequence[str],
+    declared: Sequence[TensorType],
+    operands: Sequence[Value],
+    needs: Sequence[Constraint] = (),
+) -> tuple[list[Value], dict[str, Size]]:
+    """Reads named sizes off traced arguments. What they need, the current graph then needs."""
+    with constraints.collecting() as assumed:
+        sizes = symbolic.bind_arguments(names, declared, [x.type for x in operands], needs)
+    fitted = list(operands)
+    for small, large in assumed:
+        fitted[0] = emit(ops.RequireSize(small, large), fitted[0])
+    return fitted, sizes
+
+
+def _apply_graph(graph: Graph, leaves: Sequence[Any], weights: Sequence[Any]) -> Any:
+    if len(leaves) + len(weights) != len(graph.inputs):
         raise TraceError(
-            f"the graph takes {len(graph.inputs) - len(captured)} arrays, not {len(leaves)}"
+            f"the graph takes {len(graph.inputs) - len(weights)} arrays, not {len(leaves)}"
         )
-    operands = []
-    for index, (leaf, wanted) in enumerate(zip([*leaves, *captured], graph.inputs, strict=True)):
-        weak = (
-            isinstance(values.kind_of(leaf), type)
-            and values.result_dtype(leaf, wanted) == wanted.dtype
-        )
-        operands.append(values.to_value(leaf, wanted.dtype if weak else None))
-        if (given := operands[-1].type) is not wanted.type:
-            error = DTypeError if given.shape == wanted.shape else ShapeError
-            raise error(f"the argument {wanted.name or index!r} must be {wanted.type}, not {given}")
-    results = [Array(value) for value in inline(graph, operands)]
+    given = zip([*leaves, *weights], graph.inputs, strict=True)
+    operands, sizes = fit_operands(
+        [value.name or f"arg{index}" for index, value in enumerate(graph.inputs)],
+        graph.input_types,
+        [values.weak_as(leaf, wanted.dtype) for leaf, wanted in given],
+        symbolic.constraints_of(graph),
+    )
+    results = [Array(value) for value in inline(symbolic.with_sizes(graph, sizes), operands)]
     if isinstance(graph, Program):
         return graph.result_tree.unflatten(results)
     return results[0] if len(results) == 1 else tuple(results)

@@ -83,3 +83,59 @@ def bind(declared: Sequence[Shape], given: Sequence[Shape]) -> dict[str, Size]:
     for symbol, argument, axis, scale, offset in solve(declared):
         values[symbol.name] = (given[argument][axis] - dims.substitute(offset, values)) // scale
     return values
+
+
+class Constraint(NamedTuple):
+    """`small <= large`, and the op and line that need it."""
+
+    small: Size
+    large: Size
+    reason: str = ""
+
+
+def bind_checked(
+    names: Sequence[str],
+    declared: Sequence[Shape],
+    given: Sequence[Shape],
+    needs: Sequence[Constraint] = (),
+) -> dict[str, Size]:
+    """`bind`, for named arguments of the right ranks. Raises unless the shapes meet all needs."""
+    values, solutions = bind(declared, given), solve(declared)
+
+    def has(argument: int, axis: int) -> str:
+        return f"the argument {names[argument]!r} has size {given[argument][axis]} on axis {axis}"
+
+    def sources(*sizes: Size) -> list[Solution]:
+        used = {symbol for size in sizes for symbol in dims.symbols_of(size)}
+        return [solution for solution in solutions if solution.symbol in used]
+
+    def explain(found: Sequence[Solution]) -> list[str]:
+        return [f"{s.symbol} is {values[s.symbol.name]}: {has(s.argument, s.axis)}" for s in found]
+
+    for symbol, argument, axis, scale, offset in solutions:
+        value, wanted = values[symbol.name], declared[argument][axis]
+        if dims.substitute(offset, values) + scale * value != given[argument][axis]:
+            message = f"{has(argument, axis)}, which is not {wanted} for any whole {symbol}"
+            raise ShapeError(message, *explain(sources(offset)))
+        low = not fits(symbol.lower, value)
+        if low or (symbol.upper is not None and not fits(value, symbol.upper)):
+            limit = f"at least {symbol.lower}" if low else f"at most {symbol.upper}"
+            raise ShapeError(f"{has(argument, axis)}, so {symbol} is {value}, and must be {limit}")
+    for argument, shape in enumerate(declared):
+        for axis, wanted in enumerate(shape):
+            if (value := dims.substitute(wanted, values)) != given[argument][axis]:
+                shown = value if isinstance(wanted, int) else f"{wanted} = {value}"
+                message = f"{has(argument, axis)}, and must have {shown}"
+                raise ShapeError(message, *explain(sources(wanted)))
+    for small, large, reason in needs:
+        low_side, high_side = dims.substitute(small, values), dims.substitute(large, values)
+        if not fits(low_side, high_side):
+            first, *rest = sources(small, large) or [None]
+            subject = has(first.argument, first.axis) if first else "no arguments fit"
+            raise ShapeError(
+                f"{subject}, and the program needs {small} <= {large}: "
+                f"{low_side} is more than {high_side}",
+                *explain([solution for solution in rest if solution]),
+                *([f"it is needed by {reason}"] if reason else []),
+            )
+    return values

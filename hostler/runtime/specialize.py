@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from hostler.compiler import mlir, mlir_types
+from hostler.compiler import mlir, mlir_types, modules, refine
 from hostler.ir.errors import ArgumentError
 from hostler.ir.types import TensorType
 from hostler.runtime.devices import Device
@@ -14,10 +14,14 @@ from hostler.runtime.devices import Device
 
 @dataclass(frozen=True)
 class Options:
-    """`kernels="portable"` keeps vendor kernels out. `donated` inputs may become outputs."""
+    """`kernels="portable"` keeps vendor kernels out. `donated` inputs may become outputs.
+
+    `symbolic` says that the artifact has sizes to fix.
+    """
 
     kernels: str = "auto"
     donated: tuple[int, ...] = ()
+    symbolic: bool = False
 
     def __post_init__(self) -> None:
         if self.kernels not in ("auto", "portable"):
@@ -37,11 +41,15 @@ def specialize(
     device: Device,
     options: Options,
 ) -> Specialized:
-    if not options.donated:
+    """The order is: fix the sizes, then swap kernels, then mark what is donated."""
+    if not (options.symbolic or options.donated):
         return Specialized(bytecode, {})
     with mlir.context():
         module = mlir.deserialize(bytecode)
-        _alias_donated(module, input_types, output_types, options.donated)
+        if options.symbolic:
+            refine.fix_sizes_as_declared(module, input_types, output_types)
+        if options.donated:
+            _alias_donated(module, input_types, output_types, options.donated)
         return Specialized(mlir.serialize(module, mlir.NEWEST_VERSION), {})
 
 
@@ -56,7 +64,7 @@ def _alias_donated(
     for index in reversed(range(len(output_types))):
         unclaimed.setdefault(output_types[index], []).append(index)
     main = mlir.main_function(module)
-    attributes = [{named.name: named.attr for named in held} for held in main.arg_attrs]
+    attributes = modules.attributes_of(main)
     for index in donated:
         if outputs := unclaimed.get(input_types[index]):
             attributes[index]["tf.aliasing_output"] = mlir_types.plain_attribute(outputs.pop())

@@ -4,6 +4,7 @@
 from hostler.ir.ops.base import *
 from hostler.ir.ops.control import *
 from hostler.ir.ops.elementwise import *
+from hostler.ir.ops.foreign import *
 from hostler.ir.ops.indexing import *
 from hostler.ir.ops.linalg import *
 from hostler.ir.ops.random import *

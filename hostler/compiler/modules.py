@@ -1,0 +1,166 @@
+"""Looks into StableHLO modules, and moves functions between them, in the current context."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from hostler.compiler import mlir, mlir_types
+from hostler.compiler.mlir import Module, ir
+from hostler.compiler.signature import MALFORMED, Entry, Port, Signature, plain_signature
+from hostler.ir.errors import ArtifactError
+from hostler.ir.types import TensorType
+
+# On a function of a self-contained module: its `Signature` as JSON, which other runtimes ignore.
+SIGNATURE = "hostler.signature"
+# The attribute by which each op that calls a function names it.
+CALLEE = {"func.call": "callee", "stablehlo.composite": "decomposition"}
+# Size checks that StableHLO's own passes remove.
+_STANDARD_CALLS = {"shape_assertion"}
+
+
+def operations(parent: Any) -> Iterator[Any]:
+    """Every operation below a module or an operation."""
+    pending = [parent.operation]
+    while pending:
+        for region in pending.pop().regions:
+            for block in region.blocks:
+                listed = [op.operation for op in block.operations]
+                yield from listed
+                pending += listed
+
+
+def functions(module: Module) -> dict[str, Any]:
+    found = (op for op in module.body.operations if op.operation.name == "func.func")
+    return {text_of(function, "sym_name"): function for function in found}
+
+
+def text_of(op: Any, attribute: str, default: str = "") -> str:
+    return str(op.attributes[attribute].value) if attribute in op.attributes else default
+
+
+def set_text(op: Any, attribute: str, text: str) -> None:
+    op.attributes[attribute] = ir.StringAttr.get(text)
+
+
+def attributes_of(function: Any, which: str = "arg_attrs") -> list[dict[str, Any]]:
+    """The attributes of each argument, or with "res_attrs" of each result."""
+    if which in function.attributes and len(listed := function.attributes[which]):
+        return [{named.name: named.attr for named in held} for held in listed]
+    return [{} for _ in (function.type.inputs if which == "arg_attrs" else function.type.results)]
+
+
+def retype(function: Any, attributes: Sequence[dict[str, Any]]) -> None:
+    """Brings a function's type in line with its block, whose arguments have changed."""
+    inputs = [argument.type for argument in function.arguments]
+    type = ir.FunctionType.get(inputs, function.type.results)
+    function.attributes["function_type"] = ir.TypeAttr.get(type)
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
+
+
+def custom_calls(module: Module) -> list[str]:
+    """The targets that a consumer would have to supply."""
+    calls = (op for op in operations(module) if op.name == "stablehlo.custom_call")
+    return sorted({text_of(op, "call_target_name") for op in calls} - _STANDARD_CALLS)
+
+
+def rename(module: Module, names: dict[str, str]) -> None:
+    """Renames functions, all at once, here and wherever they are called."""
+
+    def renamed(held: Any) -> Any:
+        return ir.FlatSymbolRefAttr.get(names.get(held.value, held.value))
+
+    for name, function in functions(module).items():
+        set_text(function, "sym_name", names.get(name, name))
+    for op in operations(module):
+        if op.name in CALLEE:
+            op.attributes[CALLEE[op.name]] = renamed(op.attributes[CALLEE[op.name]])
+        elif "called_computations" in op.attributes:
+            listed = [renamed(held) for held in op.attributes["called_computations"]]
+            op.attributes["called_computations"] = ir.ArrayAttr.get(listed)
+
+
+def unused_name(stem: str, taken: Any) -> str:
+    name, number = stem, 1
+    while name in taken:
+        number += 1
+        name = f"{stem}.{number}"
+    return name
+
+
+def open_entry(entry: Entry) -> Module:
+    """The entry's module, with its function as `main` and with only what that needs."""
+    module = mlir.deserialize(entry.bytecode)
+    held = functions(module)
+    if entry.function != "main":
+        rename(module, {"main": unused_name("main", held), entry.function: "main"})
+    for name, function in held.items():
+        set_text(function, "sym_visibility", "public" if name == entry.function else "private")
+    mlir.run_passes(module, ["symbol-dce"])
+    return module
+
+
+def link(into: Module, module: Module, name: str) -> Any:
+    """Moves the functions of `module` into another. Returns its `main`, which becomes `name`."""
+    taken, held, names = set(functions(into)), functions(module), {}
+    for old in sorted(held, key=lambda old: old != "main"):
+        names[old] = unused_name(name if old == "main" else f"{name}.{old}", taken)
+        taken.add(names[old])
+    rename(module, names)
+    for function in held.values():
+        into.body.append(function)
+    return functions(into)[names["main"]]
+
+
+def check_signature(
+    name: str, function: Any, signature: Signature, weights: Sequence[TensorType] = ()
+) -> None:
+    sides = (
+        ("takes", [*signature.input_types, *weights], function.type.inputs),
+        ("returns", signature.output_types, function.type.results),
+    )
+    for verb, declared, actual in sides:
+        if len(declared) != len(actual):
+            said, found = f"{len(declared)} arrays", str(len(actual))
+        elif wrong := [p for p in zip(declared, actual, strict=True) if not _agree(*p)]:
+            said, found = map(str, wrong[0])
+        else:
+            continue
+        raise ArtifactError(f"its manifest says that {name!r} {verb} {said}, and it {verb} {found}")
+
+
+def _agree(declared: TensorType, actual: Any) -> bool:
+    return bool(mlir_types.tensor_type(declared) == actual)
+
+
+def entries(module: Module, bytecode: bytes) -> dict[str, Entry]:
+    """The public functions of anyone's module, whose bytes are `bytecode`."""
+    found = {}
+    for name, function in functions(module).items():
+        if function.is_external:
+            continue
+        if name == "main" or text_of(function, "sym_visibility") in ("", "public"):
+            try:
+                found[name] = Entry(bytecode, _signature(name, function), name)
+            except mlir_types.Unsupported as error:
+                found[name] = Entry(bytecode, None, name, f"hostler has no array of type {error}")
+    return found
+
+
+def _signature(name: str, function: Any) -> Signature:
+    if SIGNATURE in function.attributes:
+        try:
+            signature = Signature.from_json(json.loads(text_of(function, SIGNATURE)))
+        except MALFORMED as error:
+            raise ArtifactError(f"the signature of {name!r} is malformed", repr(error)) from None
+        if signature.weights:
+            raise ArtifactError(f"the signature of {name!r} lists weights, and it has none")
+        check_signature(name, function, signature)
+        return signature
+
+    def ports(stem: str, types: Any) -> list[Port]:
+        names = [f"{stem}{index}" for index in range(len(types))]
+        return list(map(Port, names, map(mlir_types.read_type, types, names)))
+
+    return plain_signature(ports("arg", function.type.inputs), ports("out", function.type.results))

@@ -1,0 +1,130 @@
+"""`export`: functions as an artifact, with the arrays that they capture as its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hostler.compiler import modules, versions
+from hostler.compiler.artifact import Artifact, check_portable, frozen_copy
+from hostler.compiler.bundle import Contents
+from hostler.compiler.pipeline import compile_graph
+from hostler.compiler.signature import Entry, Port, Signature, symbols
+from hostler.dsl import program, tracing, values, weight_names
+from hostler.dsl.staging import user_facing
+from hostler.dsl.tracing import Traced, Weak
+from hostler.ir import symbolic, verifier
+from hostler.ir.builder import Captured
+from hostler.ir.errors import ArgumentError
+from hostler.ir.graph import Graph
+from hostler.ir.specs import Bounds
+from hostler.runtime import outlines, trees
+from hostler.transforms.expand import prepare
+
+Exportable = Callable[..., Any] | Graph
+
+
+@user_facing
+def export(
+    function: Exportable | Mapping[str, Any],
+    /,
+    *specs: Any,
+    target: str = versions.DEFAULT_TARGET,
+    bounds: Bounds | None = None,
+) -> Artifact:
+    """Compiles a function, or a graph, to a portable artifact for StableHLO version `target`.
+
+    A spec is a string such as "f32[batch,784]", an example array, or a tree of them. A graph
+    needs none. `bounds` maps a named size to its lowest and highest value. Arrays that the
+    function captures become weights, named after the variables that hold them.
+
+    `{"encode": (f, *specs), "decode": (g, *specs)}` gives entry points that share their weights.
+    """
+    target = versions.as_target(target)
+    plans = _plans(function, specs)
+    traces = {name: _trace(plan[0], plan[1:], bounds) for name, plan in plans.items()}
+    known = {s.name for traced, *_ in traces.values() for s in symbols(traced.graph.input_types)}
+    if unknown := sorted(set(bounds or ()) - known):
+        raise ArgumentError(f"bounds names the size {unknown[0]!r}, which no spec has")
+    captures = [x for traced, *_ in traces.values() for x in traced.captures]
+    weights, names = _weights([plan[0] for plan in plans.values()], captures)
+    entries = {}
+    for name, (traced, parameters, weak) in traces.items():
+        verifier.verify(traced.graph)
+        signature = _signature(traced, parameters, weak, [names[x] for x in traced.captures])
+        bytecode = compile_graph(prepare(traced.graph), target, locations=True)
+        check_portable(bytecode)
+        entries[name] = Entry(bytecode, signature)
+    return Artifact(Contents(entries, weights, target))
+
+
+def _plans(function: Any, specs: tuple[Any, ...]) -> dict[str, tuple[Any, ...]]:
+    if not isinstance(function, Mapping):
+        return {"main": (function, *specs)}
+    plans = {n: tuple(p) if isinstance(p, tuple | list) else (p,) for n, p in function.items()}
+    if specs or not plans or not all(plans.values()):
+        raise ArgumentError('write several entry points as {"name": (function, *specs), ...}')
+    for name in plans:
+        if not isinstance(name, str) or not name or not name.isprintable():
+            raise ArgumentError(f"the name of an entry point is printable text, not {name!r}")
+    return plans
+
+
+def _trace(
+    given: Exportable, specs: tuple[Any, ...], bounds: Bounds | None
+) -> tuple[Traced, list[tuple[str, Any]], list[bool]]:
+    """The trace, the name and numbered tree of each parameter, and which leaves are weak."""
+    if isinstance(given, Graph) and not specs:
+        specs = program.specs_of(given)
+    function = program.as_function(given)
+    traced, structure = program.trace_specs(function, specs, bounds)
+    names = tracing.leaf_names(function, [0] * len(specs), {})
+    leaves = trees.leaves(specs)
+    weak = [isinstance(program.parameter_from_spec(leaf, bounds), Weak) for leaf in leaves]
+    return traced, list(zip(names, outlines.numbered(structure), strict=True)), weak
+
+
+def _signature(
+    traced: Traced, parameters: list[tuple[str, Any]], weak: list[bool], weights: list[str]
+) -> Signature:
+    graph = traced.graph
+    inputs = []
+    for index, (value, is_weak) in enumerate(zip(graph.inputs, weak, strict=False)):
+        fits = tuple(dtype for position, dtype, _ in traced.int_uses if position == index)
+        inputs.append(Port(value.name or f"arg{index}", value.type, is_weak, fits))
+    result_names = ["result" + path for path in trees.paths(traced.result_tree)]
+    return Signature(
+        tuple(inputs),
+        tuple(map(Port, result_names, graph.output_types)),
+        tuple((name, outlines.outline_of(tree)) for name, tree in parameters),
+        outlines.outline_of(outlines.numbered(traced.result_tree)),
+        tuple(weights),
+        symbolic.constraints_of(graph),
+    )
+
+
+def _weights(
+    functions: Sequence[Any], captures: Sequence[Any]
+) -> tuple[dict[str, Any], dict[Captured, str]]:
+    """Each distinct array by name, and the name that each capture has."""
+    found = weight_names.find_names(functions, [capture.source for capture in captures])
+    weights: dict[str, Any] = {}
+    names: dict[Captured, str] = {}
+    by_source: dict[int, str] = {}
+    unnamed = 0
+    for capture in captures:
+        source = id(capture.source)
+        # A NumPy capture is the trace's own snapshot already.
+        is_snapshot = isinstance(capture.array, np.ndarray)
+        array = capture.array if is_snapshot else frozen_copy(capture.array)
+        if source not in by_source or not values.same_bits(weights[by_source[source]], array):
+            stem = found.get(source, "").encode(errors="replace").decode()
+            if stem in ("", "__metadata__"):
+                stem, unnamed = f"constant{unnamed}", unnamed + 1
+            by_source[source] = modules.unused_name(stem, weights)
+            weights[by_source[source]] = array.view()
+            weights[by_source[source]].flags.writeable = False
+        names[capture] = by_source[source]
+    return dict(sorted(weights.items())), names

@@ -1,0 +1,298 @@
+"""`load`: an artifact as functions to call. Nothing here traces."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from hostler.compiler import artifact, refine
+from hostler.compiler.artifact import Artifact, Weights
+from hostler.compiler.files import PathLike
+from hostler.compiler.signature import Entry, Port, Signature
+from hostler.compiler.signature import leaves as leaves_of
+from hostler.dsl import linking, promotion, values
+from hostler.dsl.array import Array
+from hostler.dsl.launch import Launcher, Source, choose_device, describe_argument, type_of
+from hostler.dsl.staging import user_facing
+from hostler.dsl.tracing import Weak
+from hostler.ir import dtypes, symbolic
+from hostler.ir.builder import state
+from hostler.ir.errors import ArgumentError, ArtifactError, Error, TraceError
+from hostler.ir.types import TensorType
+from hostler.runtime import buffers, devices, outlines, trees
+from hostler.runtime.buffers import Placed
+from hostler.runtime.devices import Device, DeviceLike
+from hostler.runtime.executable import Executable
+from hostler.runtime.pjrt import Buffer, TreeDef
+from hostler.runtime.specialize import Options
+
+# Each executable holds memory mappings, of which a process may have only so many.
+MAX_SHAPES = 256
+
+
+class _Weights:
+    """A model's weights, which go to another device the first time that it is used."""
+
+    def __init__(self, arrays: dict[str, Array]) -> None:
+        self.arrays = arrays
+        self._moved: dict[tuple[str, Device], Buffer] = {}
+
+    def on(self, device: Device, name: str) -> Buffer:
+        if (name, device) not in self._moved:
+            array = self.arrays[name]
+            self._moved[name, device] = buffers.move(array._data, Placed(array._type, device, True))
+        return self._moved[name, device]
+
+
+class EntryPoint:
+    """One function of a loaded model. It is compiled once for each set of shapes."""
+
+    def __init__(
+        self,
+        name: str,
+        entry: Entry,
+        weights: _Weights,
+        device: DeviceLike,
+        options: Options,
+        donated: Sequence[int | str],
+    ) -> None:
+        if entry.signature is None:
+            raise ArtifactError(f"{name!r} cannot be called: {entry.refusal}")
+        self.__name__ = name
+        self._entry, self._weights, self._device = entry, weights, device
+        self._signature: Signature = entry.signature
+        self._options, self._donated = options, donated
+        self._result_tree, positions = outlines.structure_of(self._signature.result)
+        if positions != sorted(positions):
+            raise ArtifactError(f"the results of {name!r} are not in the order of their tree")
+        self._runs: dict[Hashable, Callable[[list[Any]], Any]] = {}
+        self._executables: dict[Hashable, Executable] = {}
+        self._compiling = threading.Lock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if state.builder is not None:
+                return self._add_call(args, kwargs)
+            # The common call, with arrays that are on the device already, does only this.
+            leaves, structure = trees.flatten_quickly((args, kwargs))
+            try:
+                run = self._runs[structure, *[x._placed for x in leaves]]
+            except (AttributeError, KeyError):
+                pass
+            else:
+                return run([x._data for x in leaves])
+            leaves, structure = trees.flatten((args, kwargs))
+            described = [describe_argument(leaf) for leaf in leaves]
+            key = (structure, *[source for source, _ in described])
+            found = self._runs.get(key) or self._prepare(key)
+            return found([held for _, held in described])
+        except Error as error:
+            error.without_our_frames()
+            raise
+
+    def launcher(self, /, *args: Any, **kwargs: Any) -> Launcher:
+        """What a call with these arguments would run. For hostler's own use."""
+        leaves, structure = trees.flatten((args, kwargs))
+        with self._compiling:
+            return self._launcher([describe_argument(leaves[i])[0] for i in self._order(structure)])
+
+    def _order(self, structure: TreeDef) -> list[int]:
+        """For each input, the leaf of a call's `(args, kwargs)` that fills it."""
+        args, kwargs = outlines.numbered(structure)
+        parameters = self._signature.parameters
+        names = [name for name, _ in parameters]
+        if len(args) + len(kwargs) != len(names) or set(kwargs) != set(names[len(args) :]):
+            given = ", ".join([f"{len(args)} by position", *(f"{name}=" for name in kwargs)])
+            raise TraceError(f"{self.__name__} takes ({', '.join(names)}), and is given {given}")
+        given_trees = [*args, *(kwargs[name] for name in names[len(args) :])]
+        filled: dict[int, int] = {}
+        for (name, outline), tree in zip(parameters, given_trees, strict=True):
+            filled.update(outlines.match(outline, tree, name))
+        return [int(filled[index]) for index in range(len(filled))]
+
+    def _prepare(self, key: tuple[Any, ...]) -> Callable[[list[Any]], Any]:
+        structure, *sources = key
+        order = self._order(structure)
+        sources = [sources[index] for index in order]
+        with self._compiling:
+            launcher = self._launcher(sources)
+            scalars = [
+                index
+                for index, port in enumerate(self._signature.inputs)
+                if _adapts(sources[index], port) and not isinstance(sources[index], Weak)
+            ]
+
+            def rearranged(held: list[Any]) -> Any:
+                held = [held[index] for index in order]
+                for index in scalars:
+                    on_device = isinstance(sources[index], Placed)
+                    held[index] = (
+                        buffers.to_host(held[index]) if on_device else held[index]
+                    ).item()
+                return launcher(held)
+
+            run = rearranged if scalars or order != sorted(order) else launcher
+            _remember(self._runs, key, run)
+        return run
+
+    def _launcher(self, given: Sequence[Source]) -> Launcher:
+        ports = self._signature.inputs
+        sources = [
+            Weak(port.type.scalar) if _adapts(source, port) else source
+            for source, port in zip(given, ports, strict=True)
+        ]
+        int_uses = [
+            (index, dtype, None)
+            for index, port in enumerate(ports)
+            if isinstance(sources[index], Weak) and port.type.dtype in dtypes.INTEGER
+            for dtype in (port.type.dtype, *port.fits)
+        ]
+        device, committed = choose_device(given, self._device)
+        donated = tuple(i for i in self._donated_inputs() if not isinstance(sources[i], Weak))
+        key = (tuple(map(type_of, sources)), device, donated)
+        if key not in self._executables:
+            _remember(self._executables, key, self._compile(*key))
+        bound = [self._weights.on(device, name) for name in self._signature.weights]
+        executable = self._executables[key]
+        return Launcher(executable, sources, bound, self._result_tree, committed, int_uses)
+
+    def _donated_inputs(self) -> list[int]:
+        parameters = self._signature.parameters
+        return sorted(
+            position
+            for number, (name, outline) in enumerate(parameters)
+            if {name, number, number - len(parameters)} & set(self._donated)
+            for position in leaves_of(outline)
+        )
+
+    def _compile(
+        self, types: tuple[TensorType, ...], device: Device, donated: tuple[int, ...]
+    ) -> Executable:
+        signature, bytecode = self._signature, self._entry.bytecode
+        names = [port.name for port in signature.inputs]
+        sizes = symbolic.bind_arguments(names, signature.input_types, types, signature.constraints)
+        inputs = [*types, *(self._weights.arrays[name]._type for name in signature.weights)]
+        options = dataclasses.replace(self._options, donated=donated)
+        if signature.knows_outputs and self._entry.function == "main":
+            outputs = [type.substitute(sizes) for type in signature.output_types]
+            options = dataclasses.replace(options, symbolic=signature.is_symbolic)
+        else:
+            bytecode, outputs = refine.fixed_entry(self._entry, inputs)
+        return Executable(bytecode, inputs, outputs, device, options)
+
+    def _add_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves, structure = trees.flatten((args, kwargs))
+        arguments = [leaves[index] for index in self._order(structure)]
+        weights = [self._weights.arrays[name] for name in self._signature.weights]
+        results = linking.add_call(self.__name__, self._entry, arguments, weights)
+        return self._result_tree.unflatten(map(Array, results))
+
+    def __repr__(self) -> str:
+        return f"{self.__name__}{self._signature}"
+
+
+def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(cache) >= MAX_SHAPES:
+        del cache[next(iter(cache))]
+    cache[key] = value
+
+
+def _adapts(source: Source, port: Port) -> bool:
+    """Whether an argument is a number that takes the input's dtype, as it would under `jit`."""
+    given = type_of(source)
+    if given.rank or not (isinstance(source, Weak) or (port.weak and given is not port.type)):
+        return False
+    kind = int if given.dtype in dtypes.BITS else float if given.dtype in dtypes.FLOAT else complex
+    return promotion.join(port.type.dtype, kind) is port.type.dtype
+
+
+class Model:
+    """A loaded artifact. `model(x)` calls its `main` or only function, `model["name"](x)` any."""
+
+    __module__ = "hostler"
+
+    def __init__(
+        self, entries: Mapping[str, Entry], weights: dict[str, Array], *settings: Any
+    ) -> None:
+        self._weights, self._entries, self._settings = _Weights(weights), entries, settings
+        self._functions: dict[str, EntryPoint] = {}
+        self._default = next(iter(entries)) if len(entries) == 1 else "main"
+
+    @property
+    def entry_points(self) -> tuple[str, ...]:
+        return tuple(self._entries)
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        return MappingProxyType(self._weights.arrays)
+
+    def __getitem__(self, name: str) -> EntryPoint:
+        if name not in self._functions:
+            if name not in self._entries:
+                listed = ", ".join(map(repr, self.entry_points[:20]))
+                raise ArgumentError(f"there is no entry point {name!r}", f"there is {listed}")
+            function = EntryPoint(name, self._entries[name], self._weights, *self._settings)
+            self._functions.setdefault(name, function)
+        return self._functions[name]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self[self._default](*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return "\n  ".join(["Model", *artifact.describe_entries(self._entries)])
+
+
+@user_facing
+def load(
+    source: PathLike | Artifact,
+    /,
+    *,
+    device: DeviceLike = None,
+    kernels: str = "auto",
+    weights: Weights | None = None,
+    donate_argnums: int | Sequence[int] = (),
+    donate_argnames: str | Sequence[str] = (),
+) -> Model:
+    """Opens a `.hostler` bundle, anyone's `.mlirbc` or `.mlir`, or an `Artifact`, to be called.
+
+    `weights` replaces some weights, from a mapping or a safetensors file. The other options are
+    those of `jit`. A model can also be called within a traced function.
+    """
+    options = Options(kernels)
+    replacements = {} if weights is None else artifact.read_weights(weights)
+
+    def place(name: str, array: Any) -> Array:
+        share = name not in replacements or not isinstance(weights, Mapping)
+        if name in replacements:
+            artifact.check_replacement(name, replacements[name], {name: array})
+            array = values.host_array(replacements[name])
+        placed = Placed(TensorType(array.shape, array.dtype), devices.resolve(device), False)
+        return Array(buffers.to_device(np.asarray(array), placed, share), placed)
+
+    if isinstance(source, Artifact):
+        entries = source._contents.entries
+        arrays = {name: place(name, array) for name, array in source.weights.items()}
+    else:
+        entries, arrays, _ = artifact.read_contents(source, place)
+    for name in sorted(replacements.keys() - arrays.keys(), key=str):
+        artifact.check_replacement(name, replacements[name], arrays)
+    donated: list[int | str] = []
+    for given in (donate_argnums, donate_argnames):
+        donated += [given] if isinstance(given, int | str) else given
+    _check_donated(donated, entries)
+    return Model(entries, arrays, device and devices.resolve(device), options, donated)
+
+
+def _check_donated(donated: Sequence[int | str], entries: Mapping[str, Entry]) -> None:
+    known: set[int | str] = set()
+    for entry in entries.values():
+        names = [name for name, _ in entry.signature.parameters] if entry.signature else []
+        known.update(names, range(-len(names), len(names)))
+    for parameter in donated:
+        if parameter not in known:
+            raise ArgumentError(f"the model has no parameter {parameter!r} to donate")

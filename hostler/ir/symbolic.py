@@ -1,0 +1,86 @@
+"""What a graph needs of its symbolic sizes, and the graph with other sizes in their place."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from hostler.ir import constraints, dims, ops
+from hostler.ir.builder import Builder, emit_all, interpret
+from hostler.ir.constraints import Constraint
+from hostler.ir.dims import Dim, Size
+from hostler.ir.errors import DTypeError, ShapeError
+from hostler.ir.graph import Graph, Node, Value
+from hostler.ir.types import TensorType
+
+# These ops' regions and types have named sizes of their own.
+_SELF_CONTAINED = (ops.Composite,)
+
+
+def own_nodes(graph: Graph) -> Iterator[Node]:
+    """Every node, here or in a region, whose sizes are this graph's."""
+    pending, seen = [graph], set()
+    while pending:
+        for node in pending.pop().nodes:
+            yield node
+            if node.op.region_fields and not isinstance(node.op, _SELF_CONTAINED):
+                pending += [region for region in node.op.regions if id(region) not in seen]
+                seen.update(map(id, node.op.regions))
+
+
+def constraints_of(graph: Graph) -> tuple[Constraint, ...]:
+    """What the type rules assumed of sizes that only a call can tell."""
+    if all(type.is_static for type in graph.input_types):
+        return ()
+    found: dict[Size, Constraint] = {}
+    for node in own_nodes(graph):
+        with constraints.collecting() as assumed:
+            for type in node.op.result_types(*[operand.type for operand in node.operands]):
+                for size in type.shape:
+                    constraints.fits(0, size)
+        for small, large in assumed:
+            reason = f"{node.op.name} at {node.location}"
+            found.setdefault(large - small, Constraint(small, large, reason))
+    return tuple(found.values())
+
+
+def bind_arguments(
+    names: Sequence[str],
+    declared: Sequence[TensorType],
+    given: Sequence[TensorType],
+    needs: Sequence[Constraint],
+) -> dict[str, Size]:
+    """The value of each named size in a call. Raises unless the arguments fit."""
+    for name, wanted, type in zip(names, declared, given, strict=True):
+        if wanted.rank != type.rank or wanted.dtype != type.dtype:
+            error = DTypeError if wanted.rank == type.rank else ShapeError
+            raise error(f"the argument {name!r} must be {wanted}, not {type}")
+    shapes = [[type.shape for type in types] for types in (declared, given)]
+    return constraints.bind_checked(names, shapes[0], shapes[1], needs)
+
+
+def with_sizes(graph: Graph, sizes: Mapping[str, Size]) -> Graph:
+    """The graph with each named size replaced, by a number or by other named sizes."""
+
+    def substitute(held: Any) -> Any:
+        if isinstance(held, Dim):
+            return dims.substitute(held, sizes)
+        if isinstance(held, TensorType):
+            return held.substitute(sizes)
+        if isinstance(held, Graph):
+            return with_sizes(held, sizes)
+        return tuple(map(substitute, held)) if type(held) is tuple else held
+
+    def visit(node: Node, operands: list[Value]) -> list[Value]:
+        op = node.op
+        if dataclasses.is_dataclass(op) and not isinstance(op, _SELF_CONTAINED):
+            op = op.replace(**{name: substitute(held) for name, held in op.attributes.items()})
+        return emit_all(op, *operands)
+
+    def rebuild() -> Graph:
+        with Builder(isolated=True) as builder:
+            inputs = [builder.input(substitute(x.type), x.name) for x in graph.inputs]
+            return builder.finish(interpret(graph, inputs, visit))
+
+    return graph.derived((with_sizes, *sizes.items()), rebuild) if sizes else graph
