@@ -4,12 +4,24 @@ from hostler.compiler.artifact import Artifact
 from hostler.dsl import methods as _methods
 from hostler.dsl import ops, tree
 from hostler.dsl.array import Array
+from hostler.dsl.autodiff import (
+    grad,
+    hessian,
+    jacfwd,
+    jacrev,
+    jvp,
+    stop_gradient,
+    value_and_grad,
+    vjp,
+)
 from hostler.dsl.control import cond, fori_loop, scan, switch, while_loop
 from hostler.dsl.export import export
+from hostler.dsl.custom import checkpoint, custom_jvp, custom_vjp
 from hostler.dsl.jit import jit
 from hostler.dsl.model import Model, load
 from hostler.dsl.namespace import *  # noqa: F403
 from hostler.dsl.program import trace
+from hostler.dsl.vmap import vmap
 from hostler.ir.errors import (
     ArgumentError,
     ArtifactError,

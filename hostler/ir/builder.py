@@ -108,11 +108,15 @@ class Builder:
             return known
         if not self.can_see(value):
             raise escape_error(value)
-        if value.node is not None and _is_free(value.node):
+        if value.node is not None and self.copies(value.node):
             (self._copies[value],) = self.add(value.node.op, value.node.operands, [value.type])
             return self._copies[value]
         self.captures[value] = Value(value.type, self.mark, name=value.name)
         return self.captures[value]
+
+    def copies(self, node: Node) -> bool:
+        """Whether this graph runs an outer node again, rather than capture its result."""
+        return _is_free(node)
 
     def can_see(self, value: Value) -> bool:
         builder: Builder | None = self

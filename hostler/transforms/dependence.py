@@ -7,23 +7,27 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from hostler.ir import dtypes, ops
-from hostler.ir.graph import Graph, Node
+from hostler.ir.graph import Graph, Node, Value
 
 T = TypeVar("T")
 Flags = tuple[bool, ...]
 
-_FLAT = (ops.StopGradient, ops.Floor, ops.Ceil, ops.Round, ops.Bitcast)
+FLAT_OPS = (ops.StopGradient, ops.Floor, ops.Ceil, ops.Round, ops.Bitcast)
 
 
 def either(first: Iterable[bool], second: Iterable[bool]) -> Flags:
     return tuple(a or b for a, b in zip(first, second, strict=True))
 
 
+def both(first: Iterable[bool], second: Iterable[bool]) -> Flags:
+    return tuple([a and b for a, b in zip(first, second, strict=True)])
+
+
 def flagged(items: Iterable[T], flags: Iterable[bool]) -> list[T]:
     return [item for item, flag in zip(items, flags, strict=True) if flag]
 
 
-def unflagged(items: Iterable[T], flags: Iterable[bool]) -> list[T | None]:
+def unflagged(items: Iterable[T | None], flags: Iterable[bool]) -> list[T | None]:
     """Undoes `flagged`: the items where the flags are set, and None elsewhere."""
     remaining = iter(items)
     return [next(remaining) if flag else None for flag in flags]
@@ -57,17 +61,20 @@ class Dependence:
         if isinstance(op, ops.Call | ops.Checkpoint):
             return self.outputs(op.body, operands)
         if isinstance(op, ops.Cond) and not operands[0]:
-            by_branch = [self.outputs(branch, operands[1:]) for branch in op.branches]
-            return tuple(map(any, zip(*by_branch, strict=True)))
+            return self.any_branch(op, operands[1:])
         if isinstance(op, ops.Barrier):
             return operands
         if not self.smooth:
             return (True,) * len(node.results)
         if isinstance(op, ops.Sort):
             return operands[: op.count]
-        if isinstance(op, _FLAT):
+        if isinstance(op, FLAT_OPS):
             return (False,)
         return tuple([result.type.dtype in dtypes.INEXACT for result in node.results])
+
+    def any_branch(self, op: ops.Cond, inputs: Flags) -> Flags:
+        by_branch = [self.outputs(branch, inputs) for branch in op.branches]
+        return tuple(map(any, zip(*by_branch, strict=True)))
 
     def loop_operands(self, op: ops.While | ops.Scan, operands: Flags) -> Flags:
         """The flags of a loop's operands, with those of the carry as they are in any step."""
@@ -83,3 +90,47 @@ class Dependence:
 
 VARIES = Dependence(smooth=False)
 HAS_DERIVATIVE = Dependence(smooth=True)
+
+
+def feeding(graph: Graph, outputs: Sequence[bool]) -> frozenset[Value]:
+    """The values that a cotangent of the flagged outputs can reach."""
+
+    def compute() -> frozenset[Value]:
+        marked = set(flagged(graph.outputs, outputs))
+        for node in reversed(graph.nodes):
+            if not marked.isdisjoint(node.results):
+                results = tuple([result in marked for result in node.results])
+                marked.update(flagged(node.operands, _feeding_operands(node, results)))
+        return frozenset(marked)
+
+    return graph.derived((feeding, tuple(outputs)), compute)
+
+
+def _feeding_inputs(graph: Graph, outputs: Flags) -> Flags:
+    marked = feeding(graph, outputs)
+    return tuple(value in marked for value in graph.inputs)
+
+
+def _feeding_operands(node: Node, results: Flags) -> Sequence[bool]:
+    op = node.op
+    if isinstance(op, ops.While | ops.Scan):
+        return feeding_loop(op, results)
+    if isinstance(op, ops.Call | ops.Checkpoint):
+        return _feeding_inputs(op.body, results)
+    if isinstance(op, ops.Cond):
+        by_branch = [_feeding_inputs(branch, results) for branch in op.branches]
+        return (False, *map(any, zip(*by_branch, strict=True)))
+    if isinstance(op, FLAT_OPS):
+        return (False,)
+    return [operand.type.dtype in dtypes.INEXACT for operand in node.operands]
+
+
+def feeding_loop(op: ops.While | ops.Scan, results: Flags) -> Flags:
+    """The operands of a loop that a cotangent of the flagged results can reach, in any step."""
+    count = op.carry_count
+    while True:
+        inputs = _feeding_inputs(op.body, results)
+        carry = either(results[:count], inputs[:count])
+        if carry == results[:count]:
+            return carry + inputs[count:]
+        results = carry + results[count:]

@@ -13,6 +13,7 @@ from hostler.ir.graph import Graph, Node, Value
 from hostler.ir.table import RuleTable
 from hostler.ir.types import TensorType
 from hostler.transforms.dead_code import remove_dead_code
+from hostler.transforms.loops import hoist
 from hostler.transforms.rewrite import rebuild
 
 # (op, result type, *operands) -> the value that replaces the one result, or None.
@@ -32,6 +33,8 @@ def _merge_and_fold(graph: Graph) -> Graph:
         if isinstance(op, ops.Cond) and (known := build.splat_of(operands[0])) is not None:
             branch = int(known) if 0 <= known < len(op.branches) else -1
             return inline(op.branches[branch], operands[1:])
+        if isinstance(op, ops.Scan | ops.While) and (hoisted := hoist(op, operands)) is not None:
+            return hoisted
         if op.has_effects:
             return current().add(op, operands, types)
         key = (op, *operands)
@@ -103,6 +106,11 @@ def _times_one(op: ops.Op, result: TensorType, x: Value, y: Value) -> Value | No
 @FOLDS.rule(ops.Div)
 def _over_one(op: ops.Op, result: TensorType, x: Value, y: Value) -> Value | None:
     return x if _is_one(y) else None
+
+
+@FOLDS.rule(ops.Pow)
+def _first_power(op: ops.Op, result: TensorType, x: Value, n: Value) -> Value | None:
+    return x if _is_one(n) else None
 
 
 @FOLDS.rule(ops.Select)

@@ -50,8 +50,7 @@ def _run_active(lanes: Lanes, graph: Graph, xs: Values, batched: Flags, active: 
 def _cond(op: ops.Cond, lanes: Lanes, xs: Values, batched: Flags) -> Values:
     selector, operands, flags = xs[0], xs[1:], batched[1:]
     if not batched[0]:
-        by_branch = [VARIES.outputs(branch, flags) for branch in op.branches]
-        wanted = tuple(map(any, zip(*by_branch, strict=True)))
+        wanted = VARIES.any_branch(op, flags)
         return emit_all(op.map_regions(lambda branch: lanes.graph(branch, flags, wanted)), *xs)
 
     def merge(branch: Graph, taken: Value, results: Values) -> Values:

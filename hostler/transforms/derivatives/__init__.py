@@ -1,0 +1,29 @@
+"""Forward and reverse derivatives of graphs. A zero tangent or cotangent is None.
+
+Cotangents are plain transposes, with no conjugation: at z, that of a holomorphic f is ct * f'(z).
+"""
+
+from hostler.transforms.derivatives import (
+    branches,
+    elementwise,
+    linear,
+    nonlinear,
+    scan,
+    while_loop,
+    wrappers,
+)
+from hostler.transforms.derivatives.forward import push_forward
+from hostler.transforms.derivatives.reverse import linearize, split
+
+__all__ = [
+    "branches",
+    "elementwise",
+    "linear",
+    "linearize",
+    "nonlinear",
+    "push_forward",
+    "scan",
+    "split",
+    "while_loop",
+    "wrappers",
+]

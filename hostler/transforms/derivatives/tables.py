@@ -1,0 +1,59 @@
+"""The tables of derivative rules. For most ops one row, in any one of the first five, is enough."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from hostler.ir import build, ops
+from hostler.ir.builder import emit
+from hostler.ir.graph import Value
+from hostler.ir.table import RuleTable
+
+Values = list[Value]
+# None is a zero that is never computed.
+Tangents = list[Value | None]
+Pullback = Callable[[Tangents], Tangents]
+
+# An elementwise op: for each operand, (t, result, *operands) -> t times that partial derivative.
+PARTIALS: dict[type[ops.Op], tuple[Callable[..., Value], ...]] = {}
+# An op that is linear in all its inexact operands together, and one that is linear in each alone.
+# The rule is the transpose: (op, cotangent, operands, index) -> the cotangent of that operand.
+LINEAR, BILINEAR = RuleTable(), RuleTable()
+# (op, *operands) -> the list of results by simpler ops, which are differentiated in its place; or
+# None where the op's other rules apply.
+EQUIVALENTS = RuleTable()
+# (op, operands, results, tangents) -> the results' tangents. Reverse mode transposes this.
+TANGENTS = RuleTable()
+# (op, operands, results, cotangents, which operands want one) -> the operands' cotangents. Goes
+# with a row of TANGENTS whose transpose would be slow, or would need the op's own again.
+PULLBACKS = RuleTable()
+
+# An op with regions, whose own run changes with its derivative, has a row in both of these.
+# (op, operands, tangents) -> (results, their tangents).
+FORWARD = RuleTable()
+# (op, operands, which want a cotangent, which results will get one) -> (results, pullback).
+REVERSE = RuleTable()
+
+
+def or_zeros(tangents: Sequence[Value | None], like: Sequence[Value]) -> Values:
+    return [t or build.zeros(x.type) for t, x in zip(tangents, like, strict=True)]
+
+
+def present(tangents: Sequence[Value | None]) -> tuple[bool, ...]:
+    return tuple([tangent is not None for tangent in tangents])
+
+
+def accumulate(total: Value | None, part: Value | None) -> Value | None:
+    """`total + part`. A part that is mostly zeros costs only as much as its other elements."""
+    if total is None or part is None:
+        return total or part
+    node = part.node
+    if node and isinstance(node.op, ops.DynamicUpdate | ops.Scatter):
+        target, update, *starts = node.operands
+        if build.splat_of(target) == 0:
+            if isinstance(node.op, ops.DynamicUpdate):
+                window = build.dynamic_slice(total, starts, update.shape)
+                return build.dynamic_update(total, window + update, starts)
+            if node.op.combine == "add":
+                return emit(node.op, total, update, *starts)
+    return total + part

@@ -1,0 +1,135 @@
+"""Derivatives of `while`, whose trip count is unknown and whose memory must be static.
+
+Going forward, count the steps. Going back, keep a fixed stack of earlier carries, and replay from
+the nearest. Where to put the next checkpoint follows Griewank's binomial schedule: s slots and at
+most r replays of any step cover C(s + r, s) steps.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from hostler.ir import build, dtypes, ops, regions
+from hostler.ir.builder import inline
+from hostler.ir.graph import Value
+from hostler.transforms.dependence import (
+    HAS_DERIVATIVE,
+    Flags,
+    both,
+    feeding_loop,
+    flagged,
+    unflagged,
+)
+from hostler.transforms.derivatives.forward import push_forward
+from hostler.transforms.derivatives.reverse import linearize
+from hostler.transforms.derivatives.tables import (
+    FORWARD,
+    REVERSE,
+    Pullback,
+    Tangents,
+    Values,
+    accumulate,
+    or_zeros,
+    present,
+)
+from hostler.transforms.rewrite import without_effects
+
+_MOST_STEPS = 2**31 - 1
+# Past this many replays, which only a few slots need, the schedule is no longer the best one.
+_MOST_REPLAYS = 255
+
+
+@FORWARD.rule(ops.While)
+def _forward(op: ops.While, xs: Values, ts: Tangents) -> tuple[Values, Tangents]:
+    count = op.carry_count
+    carried = HAS_DERIVATIVE.loop_operands(op, present(ts))[:count]
+
+    def step(*state: Value) -> Values:
+        tangents = unflagged(state[count:], carried) + ts[count:]
+        ys, out = push_forward(op.body, [*state[:count], *xs[count:]], tangents)
+        return ys + or_zeros(flagged(out, carried), flagged(ys, carried))
+
+    def going(*state: Value) -> Value:
+        return inline(op.condition, [*state[:count], *xs[count:]])[0]
+
+    first = xs[:count] + or_zeros(flagged(ts[:count], carried), flagged(xs[:count], carried))
+    last = regions.while_loop(going, step, first, op.checkpoints)
+    return last[:count], unflagged(last[count:], carried)
+
+
+@functools.cache
+def coverage(slots: int) -> np.ndarray[Any, Any]:
+    """Row s, column r + 2: the steps that s slots cover with r replays. Before r = 0 it is 0."""
+    replays = next(
+        (r for r in range(_MOST_REPLAYS) if math.comb(slots + r, r) >= _MOST_STEPS), _MOST_REPLAYS
+    )
+    columns = [np.zeros(slots + 1, np.int64)] * 2 + [np.ones(slots + 1, np.int64)]
+    for _ in range(replays):
+        columns.append(np.minimum(np.cumsum(columns[-1]), _MOST_STEPS))
+    return np.stack(columns, 1).astype(np.int32)
+
+
+def _next_stride(table: Value, steps: Value, slots: Value) -> Value:
+    """How far on the next checkpoint goes, with `steps` to reverse from one that fills a slot."""
+    own, fewer = build.get_row(table, slots), build.get_row(table, slots - 1)
+    column = build.reduce_sum(build.convert(own[:-1] < steps, dtypes.int32))
+    stride = build.maximum(build.get_row(own, column - 2), steps - build.get_row(fewer, column))
+    return build.clamp(stride, 1, steps - 1)
+
+
+@REVERSE.rule(ops.While)
+def _reverse(op: ops.While, xs: Values, wanted: Flags, given: Flags) -> tuple[Values, Pullback]:
+    count, slots = op.carry_count, op.checkpoints
+    active = both(HAS_DERIVATIVE.loop_operands(op, wanted), feeding_loop(op, given))
+    carried, carried_count = active[:count], sum(active[:count])
+    first, captures, body = xs[:count], xs[count:], without_effects(op.body)
+    zero = build.constant(0, dtypes.int32)
+    trips, *ys = regions.while_loop(
+        lambda _, *carry: inline(op.condition, [*carry, *captures])[0],
+        lambda done, *carry: [done + 1, *inline(op.body, [*carry, *captures])],
+        [zero, *first],
+        slots,
+    )
+
+    def replay(_: Value, *carry: Value) -> Values:
+        return inline(body, [*carry, *captures])
+
+    def pullback(cts: Tangents) -> Tangents:
+        table = build.constant(coverage(slots), dtypes.int32)
+
+        def undo_step(left: Value, top: Value, *rest: Value) -> Values:
+            """Reverses step `left - 1`. A stack entry is a step's number and the carry before it."""
+            stack, totals = rest[: count + 1], rest[count + 1 :]
+
+            def push_next(top: Value, at: Value, *held: Value) -> Values:
+                stride = _next_stride(table, left - at, slots - top)
+                entry = [at + stride, *regions.for_loop(0, stride, replay, held[:count])]
+                pushed = [
+                    build.set_row(s, top + 1, x) for s, x in zip(held[count:], entry, strict=True)
+                ]
+                return [top + 1, *entry, *pushed]
+
+            nearest = [build.get_row(column, top) for column in stack]
+            top, _, *held = regions.while_loop(
+                lambda _, at, *__: at < left - 1, push_next, [top, *nearest, *stack], slots
+            )
+            _, step_back = linearize(body, [*held[:count], *captures], active, carried)
+            found = flagged(step_back(unflagged(totals[:carried_count], carried)), active)
+            moved = or_zeros(found[:carried_count], totals[:carried_count])
+            sums = map(accumulate, totals[carried_count:], found[carried_count:])
+            return [left - 1, top - 1, *held[count:], *moved, *filter(None, sums)]
+
+        # One row more than the slots: the carry that is about to be reversed passes through it.
+        stack = [build.spread(x, (slots + 1, *x.shape), 0) for x in (zero, *first)]
+        totals = or_zeros(flagged(cts, carried), flagged(ys, carried))
+        totals += [build.zeros(x.type) for x in flagged(captures, active[count:])]
+        last = regions.while_loop(
+            lambda left, *_: left > 0, undo_step, [trips, zero, *stack, *totals], slots
+        )
+        return unflagged(last[count + 3 :], active)
+
+    return ys, pullback

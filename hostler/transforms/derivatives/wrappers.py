@@ -1,0 +1,123 @@
+"""Derivatives of named calls, checkpoints, and functions with a user's own rule."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hostler.ir import ops
+from hostler.ir.builder import emit_all, inline
+from hostler.ir.errors import TraceError
+from hostler.transforms.dependence import HAS_DERIVATIVE, Flags, flagged, unflagged
+from hostler.transforms.derivatives.forward import forward_graph
+from hostler.transforms.derivatives.reverse import inexact, linearize, split, transposed
+from hostler.transforms.derivatives.tables import (
+    FORWARD,
+    REVERSE,
+    Pullback,
+    Tangents,
+    Values,
+    or_zeros,
+    present,
+)
+from hostler.transforms.rewrite import without_effects
+
+
+@FORWARD.rule(ops.Call, ops.Checkpoint)
+def _call_forward(op: ops.Wrapper, xs: Values, ts: Tangents) -> tuple[Values, Tangents]:
+    wanted = HAS_DERIVATIVE.outputs(op.body, present(ts))
+    both = op.replace(body=forward_graph(op.body, present(ts), wanted))
+    results = emit_all(both, *xs, *filter(None, ts))
+    return results[: len(wanted)], unflagged(results[len(wanted) :], wanted)
+
+
+@REVERSE.rule(ops.Call)
+def _call_reverse(op: ops.Call, xs: Values, wanted: Flags, given: Flags) -> tuple[Values, Pullback]:
+    halves = split(op.body, wanted, given)
+    results = emit_all(op.replace(body=halves.forward), *xs)
+    ys = results[: len(given)]
+
+    def pullback(cts: Tangents) -> Tangents:
+        backward = ops.Call(f"{op.function}_backward", halves.backward)
+        filled = or_zeros(flagged(cts, given), flagged(ys, given))
+        return unflagged(emit_all(backward, *filled, *halves.saved(xs, results)), wanted)
+
+    return ys, pullback
+
+
+@REVERSE.rule(ops.Checkpoint)
+def _checkpoint(
+    op: ops.Checkpoint, xs: Values, wanted: Flags, given: Flags
+) -> tuple[Values, Pullback]:
+    def pullback(cts: Tangents) -> Tangents:
+        # The barrier keeps the second run apart from the first, and after its cotangents exist.
+        held = emit_all(ops.Barrier(), *xs, *filter(None, cts))
+        _, again = linearize(without_effects(op.body), held[: len(xs)], wanted, present(cts))
+        return again(unflagged(held[len(xs) :], present(cts)))
+
+    return emit_all(op, *xs), pullback
+
+
+def _rule(op: ops.CustomJvp | ops.CustomVjp, varying: Flags) -> Any:
+    uncovered = [flag and not own for flag, own in zip(varying, op.differentiable, strict=True)]
+    if any(HAS_DERIVATIVE.outputs(op.body, uncovered)):
+        raise TraceError(
+            f"a {op.name} function is differentiated by a value that its rule does not cover",
+            "pass that value as an argument, not through a closure or nondiff_argnums",
+        )
+    if op.rule is None:
+        raise TraceError(
+            f"this {op.name} function has no rule",
+            f"give it one with def{op.name[-3:]}; a graph from hl.trace or hl.parse holds none",
+        )
+    return op.rule()
+
+
+def _own(op: ops.CustomDerivative, ts: Tangents, xs: Values) -> Values:
+    return or_zeros(flagged(ts, op.differentiable), flagged(xs, op.differentiable))
+
+
+@FORWARD.rule(ops.CustomJvp)
+def _custom_jvp_forward(op: ops.CustomJvp, xs: Values, ts: Tangents) -> tuple[Values, Tangents]:
+    results = inline(_rule(op, present(ts)), xs + _own(op, ts, xs))
+    ys = results[: len(op.body.outputs)]
+    return ys, unflagged(results[len(ys) :], inexact(ys))
+
+
+@REVERSE.rule(ops.CustomJvp)
+def _custom_jvp_reverse(
+    op: ops.CustomJvp, xs: Values, wanted: Flags, given: Flags
+) -> tuple[Values, Pullback]:
+    rule, ys = without_effects(_rule(op, wanted)), emit_all(op, *xs)
+
+    def tangents(fixed: Values, ts: Tangents) -> Tangents:
+        return unflagged(inline(rule, fixed + _own(op, ts, fixed))[len(ys) :], inexact(ys))
+
+    return ys, lambda cts: transposed(tangents, xs, xs, wanted, cts)
+
+
+def _custom_vjp(op: ops.CustomVjp, xs: Values, varying: Flags) -> tuple[Values, Values, Any]:
+    """The results, what the rule saves, and its backward pass as a function of both."""
+    forward, backward = _rule(op, varying)
+    results, count = inline(forward, xs), len(op.body.outputs)
+    ys = results[:count]
+
+    def pull(saved: Values, cts: Tangents) -> Tangents:
+        filled = or_zeros(flagged(cts, inexact(ys)), flagged(ys, inexact(ys)))
+        return unflagged(inline(backward, saved + filled), op.differentiable)
+
+    return ys, results[count:], pull
+
+
+@REVERSE.rule(ops.CustomVjp)
+def _custom_vjp_reverse(
+    op: ops.CustomVjp, xs: Values, wanted: Flags, given: Flags
+) -> tuple[Values, Pullback]:
+    ys, saved, pull = _custom_vjp(op, xs, wanted)
+    return ys, lambda cts: pull(saved, cts)
+
+
+@FORWARD.rule(ops.CustomVjp)
+def _custom_vjp_forward(op: ops.CustomVjp, xs: Values, ts: Tangents) -> tuple[Values, Tangents]:
+    """The user's backward pass is the transpose of the derivative, so transpose it again."""
+    ys, saved, pull = _custom_vjp(op, xs, present(ts))
+    return ys, transposed(pull, saved, ys, inexact(ys), ts)
