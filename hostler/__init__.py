@@ -15,8 +15,8 @@ from hostler.dsl.autodiff import (
     vjp,
 )
 from hostler.dsl.control import cond, fori_loop, scan, switch, while_loop
-from hostler.dsl.export import export
 from hostler.dsl.custom import checkpoint, custom_jvp, custom_vjp
+from hostler.dsl.export import export
 from hostler.dsl.jit import jit
 from hostler.dsl.model import Model, load
 from hostler.dsl.namespace import *  # noqa: F403
