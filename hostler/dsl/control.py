@@ -62,6 +62,7 @@ def _branch(
     arguments = [values.to_traced(leaf) for leaf in leaves]
     builders, returned = [], []
     for branch, name in zip(branches, names, strict=True):
+        tracing.check_callable(branch, name)
         with Builder() as builder:
             result = branch(*structure.unflatten(arguments))
         builders.append(builder)
@@ -100,6 +101,7 @@ def cond(pred: ArrayLike, true_fun: Function, false_fun: Function, *operands: An
 @staged
 def switch(index: ArrayLike, branches: Sequence[Function], *operands: Any) -> Any:
     """`branches[index](*operands)`. An index out of range takes the nearest branch."""
+    branches = values.to_list(branches, "the branches of switch")
     if not branches:
         raise ArgumentError("switch needs at least one branch")
     chosen = _scalar(index, dtypes.BITS, "the index of switch")
@@ -179,7 +181,7 @@ def _while(name: str, test: Function, body: Function, init: Any, checkpoints: in
     (condition, step), captures = regions.share_captures(
         [(graph, list(builder.captures)), loop.body]
     )
-    op = ops.While(condition, step, operator.index(checkpoints))
+    op = ops.While(condition, step, values.to_int(checkpoints, "checkpoints"))
     return loop.tree.unflatten(map(Array, emit_all(op, *loop.init, *captures)))
 
 
@@ -196,6 +198,8 @@ def while_loop(
     The carry is a tree whose shapes and dtypes must not change. A reverse-mode gradient keeps
     `checkpoints` copies of it, however many steps there are: more copies mean fewer replays.
     """
+    tracing.check_callable(cond_fun, "the condition of while_loop")
+    tracing.check_callable(body_fun, "the body of while_loop")
     return _while("while_loop", cond_fun, body_fun, init_val, checkpoints)
 
 
@@ -210,7 +214,7 @@ def _scan(
 ) -> tuple[Any, Any]:
     if isinstance(unroll, bool):
         unroll = max(operator.index(length), 1) if unroll else 1
-    elif unroll is not None and operator.index(unroll) < 1:
+    elif unroll is not None and values.to_int(unroll, "unroll") < 1:
         raise ArgumentError(f"unroll is a bool or at least 1, not {unroll}")
     loop = _Loop(name, init, step, [regions.row_type(x) for x in xs])
     (body, captures), count = loop.body, len(loop.init)
@@ -233,6 +237,7 @@ def scan(
     With no `xs`, give `length`. `unroll` steps share one iteration of the compiled loop; by
     default the compiler chooses.
     """
+    tracing.check_callable(f, "the first argument of scan")
     leaves, structure = tracing.flatten_arrays(xs, "the xs of scan")
     arrays = [values.to_value(leaf) for leaf in leaves]
     lengths = [] if length is None else [(values.to_size(length), "length")]
@@ -271,6 +276,7 @@ def fori_loop(
 
     With bounds that are Python ints or sizes it is a `scan`, and otherwise a `while_loop`.
     """
+    tracing.check_callable(body_fun, "the body of fori_loop")
     kind = values.result_kind(lower, upper)
     dtype = promotion.settle(kind)
     if dtype not in dtypes.INTEGER:

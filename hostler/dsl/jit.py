@@ -27,13 +27,21 @@ Numbers = int | Sequence[int]
 Names = str | Sequence[str]
 
 
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, tuple | list | set | frozenset | range) else [given]
+
+
 class _Selection:
     """Some of a function's parameters, whether a call passes them by position or by name."""
 
     def __init__(self, function: Callable[..., Any], numbers: Numbers, names: Names) -> None:
-        self.numbers = {numbers} if isinstance(numbers, int) else set(numbers)
-        self.names = {names} if isinstance(names, str) else set(names)
+        self.numbers = {values.to_int(n, "the number of an argument") for n in _listed(numbers)}
+        self.names = set(map(str, _listed(names)))
         declared = tracing.positional_names(function) if self else []
+        for number in self.numbers:
+            if not tracing.takes_position(function, number if number >= 0 else ~number):
+                name = tracing.function_name(function)
+                raise ArgumentError(f"{name} has no parameter number {number}")
         for number, name in enumerate(declared):
             if name in self.names or not self.numbers.isdisjoint({number, number - len(declared)}):
                 self.numbers = (self.numbers - {number - len(declared)}) | {number}
@@ -107,11 +115,11 @@ class Jitted:
                 return self._add_call(_Call(self, args, kwargs))
             if not self._has_static:
                 # The common call, with arrays that are on the device already, does only this.
-                leaves, structure = trees.flatten_quickly((args, kwargs))
                 try:
+                    leaves, structure = trees.flatten_quickly((args, kwargs))
                     launcher = self._launchers[structure, *[x._placed for x in leaves]]
-                except (AttributeError, KeyError):
-                    pass
+                except Exception:
+                    pass  # The long way finds out what else it is, and says what is wrong.
                 else:
                     return launcher([x._data for x in leaves])
             launcher, held = self._launcher(_Call(self, args, kwargs))

@@ -13,7 +13,7 @@ from typing import Any
 from hostler.dsl import tracing, values
 from hostler.dsl.array import Array, ArrayLike, WeakScalar
 from hostler.dsl.staging import operation, staged
-from hostler.dsl.values import to_axes, to_axis, to_shape, to_value
+from hostler.dsl.values import to_axes, to_axis, to_list, to_shape, to_value
 from hostler.ir import build, dtypes, ops, regions
 from hostler.ir.builder import emit, emit_all
 from hostler.ir.errors import ShapeError
@@ -142,7 +142,8 @@ def reshape(x: ArrayLike, shape: Sizes) -> Value:
 def transpose(x: ArrayLike, permutation: Axes) -> Value:
     """Axis i of the result is axis `permutation[i]` of x."""
     value = to_value(x)
-    return build.transpose(value, [to_axis(axis, value.rank, "transpose") for axis in permutation])
+    order = to_list(permutation, "the permutation of transpose")
+    return build.transpose(value, [to_axis(axis, value.rank, "transpose") for axis in order])
 
 
 @operation
@@ -166,35 +167,35 @@ def _indices(indices: Sequence[Any]) -> list[Value]:
         narrow = type(index) is not int or -(2**31) <= index < 2**31
         return to_value(index, None if narrow else dtypes.int64)
 
-    return build.as_indices([as_value(index) for index in indices])
+    return build.as_indices([as_value(index) for index in to_list(indices, "the indices")])
 
 
 @operation
 def dynamic_slice(x: ArrayLike, starts: Sequence[ArrayLike], sizes: Sizes) -> Value:
     """A window of x at one scalar start per axis. Starts are clamped so that the window fits."""
-    return build.dynamic_slice(to_value(x), _indices(list(starts)), to_shape(sizes))
+    return build.dynamic_slice(to_value(x), _indices(starts), to_shape(sizes))
 
 
 @operation
 def dynamic_update_slice(x: ArrayLike, update: ArrayLike, starts: Sequence[ArrayLike]) -> Value:
     """x with a window replaced by `update`. Starts are clamped so that the window fits."""
     target, window = _alike(x, update)
-    return build.dynamic_update(target, window, _indices(list(starts)))
+    return build.dynamic_update(target, window, _indices(starts))
 
 
 @operation
 def concat(arrays: Sequence[ArrayLike], axis: int = 0) -> Value:
     """The arrays, joined along an axis."""
-    if not len(arrays):
+    parts = [to_value(x) for x in to_list(arrays, "the arrays of concat")]
+    if not parts:
         raise ShapeError("concat needs at least one array")
-    parts = [to_value(x) for x in arrays]
     return build.concat(parts, to_axis(axis, parts[0].rank, "concat"))
 
 
 @operation
 def pad(x: ArrayLike, value: ArrayLike, padding: Sequence[Sizes]) -> Value:
     """Pads with a scalar. `padding` has (low, high, interior) for each axis. Negative edges cut."""
-    triples = [to_shape(triple) for triple in padding]
+    triples = [to_shape(triple) for triple in to_list(padding, "the padding")]
     if any(len(triple) != 3 for triple in triples):
         raise ShapeError(f"pad takes (low, high, interior) for each axis, not {padding}")
     low, high, interior = (tuple(triple[part] for triple in triples) for part in range(3))
@@ -258,8 +259,11 @@ def dot_general(
     `tf32` lets a GPU round float32 operands to 10 bits.
     """
     x, y = _alike(a, b)
-    if len(dimension_numbers) != 2 or any(len(pair) != 2 for pair in dimension_numbers):
-        raise ShapeError(f"dot_general takes two pairs of axis lists, not {dimension_numbers}")
+    match dimension_numbers:
+        case ((_, _), (_, _)):
+            pass
+        case _:
+            raise ShapeError(f"dot_general takes two pairs of axis lists, not {dimension_numbers}")
     contracting, batch = (
         (to_axes(left, x.rank, "dot_general"), to_axes(right, y.rank, "dot_general"))
         for left, right in dimension_numbers
@@ -337,6 +341,7 @@ def reduce(
     The order is the device's choice, so the body must be associative and commutative, and the
     initial values must be its identity.
     """
+    tracing.check_callable(body, "the body of reduce")
     arrays = _Operands(operands, "reduce")
 
     def combine(a: list[Value], b: list[Value]) -> list[Value]:
@@ -355,6 +360,7 @@ def sort(
 
     It must be a strict weak order, which `<` is not where there are NaNs.
     """
+    tracing.check_callable(comparator, "the comparator of sort")
     arrays = _Operands(operands, "sort")
 
     def goes_before(a: list[Value], b: list[Value]) -> Value:
@@ -367,6 +373,7 @@ def sort(
 @staged
 def map(function: Callable[..., Any], *operands: ArrayLike) -> Any:
     """Applies a function of scalars at each position of the arrays. It may return a tree."""
+    tracing.check_callable(function, "the first argument of map")
     arrays = build.broadcast_together(*(to_value(x) for x in operands), operation="map")
     traced = tracing.trace(function, [x.type.scalar for x in arrays])
     return traced.call(ops.Map(len(arrays), traced.graph), [Array(x) for x in arrays])
@@ -375,6 +382,7 @@ def map(function: Callable[..., Any], *operands: ArrayLike) -> Any:
 @staged
 def call(function: Callable[..., Any], *args: Any, name: str | None = None) -> Any:
     """`function(*args)` as a named function, which is lowered once for each signature."""
+    tracing.check_callable(function, "the first argument of call")
     leaves, structure = tracing.flatten_arrays(args, "an argument")
     arguments = [values.to_traced(leaf) for leaf in leaves]
     traced = tracing.trace(
@@ -382,4 +390,6 @@ def call(function: Callable[..., Any], *args: Any, name: str | None = None) -> A
         [tracing.parameter_of(x) for x in arguments],
         tracing.leaf_names(function, args, {}),
     )
-    return traced.call(ops.Call(name or tracing.function_name(function), traced.graph), arguments)
+    return traced.call(
+        ops.Call(str(name or tracing.function_name(function)), traced.graph), arguments
+    )

@@ -63,6 +63,13 @@ def flatten_arrays(tree: Any, what: str) -> tuple[list[Any], TreeDef]:
     return leaves, structure
 
 
+def check_callable(function: Any, role: str) -> None:
+    if not callable(function):
+        raise TraceError(
+            f"{role} must be a function, not a value of type {type(function).__name__}"
+        )
+
+
 def function_name(function: Callable[..., Any]) -> str:
     while isinstance(function, functools.partial):
         function = function.func
@@ -145,9 +152,19 @@ def trace(
     return Traced(graph, tuple(builder.captures), result_tree, int_uses)
 
 
-def takes_keyword(function: Callable[..., Any], name: str, positional: Sequence[str]) -> bool:
+def _may_take(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
     try:
-        inspect.signature(function).bind_partial(**{name: None})
+        inspect.signature(function).bind_partial(*args, **kwargs)
     except TypeError:
-        return name in positional
+        return False
+    except ValueError:
+        pass  # It declares no signature.
     return True
+
+
+def takes_keyword(function: Callable[..., Any], name: str, positional: Sequence[str]) -> bool:
+    return name in positional or _may_take(function, **{name: None})
+
+
+def takes_position(function: Callable[..., Any], index: int) -> bool:
+    return _may_take(function, *[None] * min(index + 1, 1024))

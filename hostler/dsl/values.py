@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import reprlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -268,9 +269,21 @@ def to_axes(axes: Any, rank: int, operation: str) -> tuple[int, ...]:
 def to_size(size: Any) -> int | Dim:
     if isinstance(size, Dim):
         return size
-    if not hasattr(size, "__index__"):
-        raise DTypeError(f"a size is an int, not {size!r}")
-    return operator.index(size)
+    return to_int(size, "a size")
+
+
+def to_int(x: Any, role: str) -> int:
+    fits = not isinstance(x, np.ndarray) or (x.dtype in dtypes.INTEGER and not x.ndim)
+    if not (fits and hasattr(x, "__index__")):
+        raise DTypeError(f"{role} is an int, not {reprlib.repr(x)}")
+    return operator.index(x)
+
+
+def to_list(items: Any, role: str) -> list[Any]:
+    """The items of a sequence, or the rows of an array."""
+    if not (isinstance(items, tuple | list | range) or getattr(items, "ndim", 0)):
+        raise DTypeError(f"{role} must be a sequence, not {reprlib.repr(items)}")
+    return list(items)
 
 
 def to_shape(shape: Any) -> Shape:

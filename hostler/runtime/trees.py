@@ -9,10 +9,10 @@ from __future__ import annotations
 import collections
 import dataclasses
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from hostler.ir.errors import ShapeError
+from hostler.ir.errors import Error, ShapeError, TraceError
 from hostler.runtime import pjrt
 from hostler.runtime.pjrt import TreeDef
 
@@ -35,10 +35,15 @@ def _register_dataclass(cls: Any) -> None:
             f.name for f in fields if f.metadata.get("static") or isinstance(held[f.name], str)
         ]
         fixed = tuple((name, held.pop(name)) for name in static)
-        return [(pjrt.AttributeKey(name), child) for name, child in held.items()], (
-            tuple(held),
-            fixed,
-        )
+        for name, value in fixed:
+            if not isinstance(value, Hashable):
+                raise TraceError(
+                    f"the static field {cls.__name__}.{name} must be hashable, "
+                    f"and a {type(value).__name__} is not"
+                )
+        # The types tell 1, 1.0 and True apart.
+        structure = tuple(held), fixed, tuple(type(value) for _, value in fixed)
+        return [(pjrt.AttributeKey(name), child) for name, child in held.items()], structure
 
     def rebuild(structure: Any, children: Iterable[Any]) -> Any:
         # Not through __init__, whose checks are meant for the user's values.
@@ -63,13 +68,30 @@ _register(
     lambda held: ([(pjrt.DictKey(key), child) for key, child in held.items()], tuple(held)),
     lambda keys, children: collections.OrderedDict(zip(keys, children, strict=True)),
 )
+_register(
+    collections.defaultdict,
+    lambda held: (
+        [(pjrt.DictKey(key), held[key]) for key in sorted(held)],
+        (held.default_factory, tuple(sorted(held))),
+    ),
+    lambda structure, children: collections.defaultdict(
+        structure[0], zip(structure[1], children, strict=True)
+    ),
+)
 
 
 def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], TreeDef]:
     """The leaves, and a structure whose `unflatten(leaves)` builds the tree again."""
     while True:
         known = len(_known_types)
-        leaves, structure = _registry.flatten(tree, is_leaf)
+        try:
+            leaves, structure = _registry.flatten(tree, is_leaf)
+        except (RecursionError, SystemError):
+            raise TraceError("a tree holds itself, or nests too deeply") from None
+        except ValueError as error:
+            if isinstance(error, Error) or "sorting" not in str(error):
+                raise
+            raise TraceError("the keys of a dict in a tree must be of a type that sorts") from None
         with _registering:
             for cls in set(map(type, leaves)) - _known_types:
                 if dataclasses.is_dataclass(cls):

@@ -129,15 +129,16 @@ def _scan(op: ops.Scan, *operands: Value) -> Values:
         return values
 
     width = max(min(op.unroll, length), 1) if isinstance(length, int) else 1
-    state = [*carry, *ys]
+    counter = dtypes.int64 if isinstance(length, int) and length >= 2**31 else dtypes.int32
+    state, zero = [*carry, *ys], build.constant(0, counter)
     if length == width:
-        state = steps(build.constant(0, dtypes.int32), state, width)
+        state = steps(zero, state, width)
     elif length != 0:
         state = regions.for_loop(
-            0, length // width, lambda index, *values: steps(index * width, values, width), state
+            zero, length // width, lambda index, *values: steps(index * width, values, width), state
         )
         if isinstance(length, int) and (rest := length % width):
-            state = steps(build.constant(length - rest, dtypes.int32), state, rest)
+            state = steps(build.constant(length - rest, counter), state, rest)
     return [*state[:count], *(build.slice_axis(y, 0, 0, length) for y in state[count:])]
 
 

@@ -107,7 +107,8 @@ class Scan(Op):
         carry, xs, captures = self.split(operands)
         if (len(carry), len(xs)) != (self.carry_count, self.xs_count):
             raise ShapeError(f"scan lacks operands for its carry and xs: it has {len(operands)}")
-        if self.unroll < 0 or not constraints.fits(0, self.length):
+        endless = isinstance(self.length, int) and self.length >= 2**63
+        if self.unroll < 0 or endless or not constraints.fits(0, self.length):
             raise ShapeError(f"scan cannot run {self.length} steps, {self.unroll} at a time")
         for x in xs:
             if x.shape[:1] != (self.length,):

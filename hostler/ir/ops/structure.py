@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from hostler.ir.dims import Shape, Size
 from hostler.ir.dtypes import DType
 from hostler.ir.errors import DTypeError, ShapeError
 from hostler.ir.ops.base import Axes, Op, Types
-from hostler.ir.types import TensorType
+from hostler.ir.types import MAX_ELEMENTS, TensorType
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,8 @@ class Slice(Op):
         for axis, (start, stop, step, size) in enumerate(plan):
             if not (step >= 1 and fits(0, start) and fits(start, stop) and fits(stop, size)):
                 raise ShapeError(f"the slice {start}:{stop}:{step} does not fit axis {axis} of {x}")
+            if step > MAX_ELEMENTS:
+                raise ShapeError(f"the step of a slice is at most 2**48, not {step}")
             shape.append((stop - start + step - 1) // step)
         return (x.with_shape(shape),)
 
@@ -202,11 +205,16 @@ class Pad(Op):
         self.check_one_per_axis(x, low=self.low, high=self.high, interior=self.interior)
         if fill.rank:
             raise ShapeError(f"pad fills with a scalar, not {fill}")
-        shape = []
+        shape, uncut = [], []
         for size, low, high, gap in zip(x.shape, self.low, self.high, self.interior, strict=True):
             shape.append(low + spread_size(size, gap) + high)
             if gap < 0 or not fits(0, shape[-1]):
                 raise ShapeError(f"the padding {(low, high, gap)} does not fit size {size} of {x}")
+            # XLA aborts on sizes that overflow, also in the array that it has before it cuts.
+            parts = (low, high, spread_size(size, gap))
+            uncut.append(max(sum(abs(part) for part in parts if isinstance(part, int)), 1))
+        if max((math.prod(uncut), *self.interior)) > MAX_ELEMENTS:
+            raise ShapeError(f"the padding of {x} is too large: it spans more than 2**48 elements")
         return (x.with_shape(shape),)
 
 
