@@ -1,7 +1,6 @@
 """hostler: NumPy-like code, compiled to one portable StableHLO artifact that runs on any device."""
 
 from hostler.compiler.artifact import Artifact
-from hostler.dsl import methods as _methods
 from hostler.dsl import ops, tree
 from hostler.dsl.array import Array
 from hostler.dsl.autodiff import (
@@ -20,6 +19,8 @@ from hostler.dsl.export import export
 from hostler.dsl.jit import jit
 from hostler.dsl.model import Model, load
 from hostler.dsl.namespace import *  # noqa: F403
+from hostler.dsl.numpy import info as _info
+from hostler.dsl.numpy import methods as _methods
 from hostler.dsl.program import trace
 from hostler.dsl.vmap import vmap
 from hostler.ir.errors import (
@@ -40,5 +41,7 @@ from hostler.ir.graph import Graph
 from hostler.runtime.devices import Device, devices
 
 __version__ = "0.1.0"
+__array_api_version__ = _info.API_VERSIONS[-1]
+__array_namespace_info__ = _info.NamespaceInfo
 
 _methods.attach()

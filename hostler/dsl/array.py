@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -58,6 +58,14 @@ class Array:
     @property
     def size(self) -> Any:
         return self._type.size
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
 
     @property
     def device(self) -> Device | None:
@@ -123,21 +131,33 @@ class Array:
     def __iter__(self) -> Iterator[Array]:
         return (self[row] for row in range(len(self)))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.__array_namespace__().asarray, (np.asarray(self),)
+
     def __format__(self, spec: str) -> str:
         return format(self._scalar("formatting"), spec) if spec else str(self)
 
+    def _printable(self) -> np.ndarray[Any, Any]:
+        # NumPy lines up the digits of its own floats only.
+        values = np.asarray(self)
+        return (
+            values
+            if self.dtype == dtypes.float16
+            else values.astype(dtypes.accumulator(self.dtype), copy=False)
+        )
+
     def __str__(self) -> str:
-        return str(np.asarray(self)) if self._placed else repr(self)
+        return str(self._printable()) if self._placed else repr(self)
 
     def __repr__(self) -> str:
         if not self._placed:
             return f"Array(traced, {self._type})"
         if self._data.is_deleted():
             return f"Array(donated, {self._type})"
-        values = np.array2string(np.asarray(self), separator=", ", prefix="Array(")
+        values = np.array2string(self._printable(), separator=", ", prefix="Array(")
         return f"Array({values}, {self._type}, {self.device})"
 
-    # `dsl.methods` fills these in, with the other operators and the methods named after functions.
+    # `numpy.methods` fills these in, with more operators and the methods named after functions.
     __getitem__: ClassVar[_Method]
     __add__: ClassVar[_Method]
     __radd__: ClassVar[_Method]
@@ -154,6 +174,27 @@ class Array:
     __le__: ClassVar[_Method]
     __gt__: ClassVar[_Method]
     __ge__: ClassVar[_Method]
+    __floordiv__: ClassVar[_Method]
+    __rfloordiv__: ClassVar[_Method]
+    __mod__: ClassVar[_Method]
+    __rmod__: ClassVar[_Method]
+    __rpow__: ClassVar[_Method]
+    __rmatmul__: ClassVar[_Method]
+    __and__: ClassVar[_Method]
+    __or__: ClassVar[_Method]
+    __xor__: ClassVar[_Method]
+    __lshift__: ClassVar[_Method]
+    __rshift__: ClassVar[_Method]
+    __pos__: ClassVar[_Method]
+    __abs__: ClassVar[_Method]
+    __invert__: ClassVar[_Method]
+    __eq__: ClassVar[_Method]  # type: ignore[assignment]
+    __ne__: ClassVar[_Method]  # type: ignore[assignment]
+    __setitem__: ClassVar[Callable[..., None]]
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
 
 class WeakScalar(Array):

@@ -5,8 +5,10 @@ from hostler.ir.ops.base import *
 from hostler.ir.ops.control import *
 from hostler.ir.ops.elementwise import *
 from hostler.ir.ops.foreign import *
+from hostler.ir.ops.fourier import *
 from hostler.ir.ops.indexing import *
 from hostler.ir.ops.linalg import *
 from hostler.ir.ops.random import *
 from hostler.ir.ops.reduction import *
+from hostler.ir.ops.selection import *
 from hostler.ir.ops.structure import *

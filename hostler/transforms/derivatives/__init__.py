@@ -4,6 +4,7 @@ Cotangents are plain transposes, with no conjugation: at z, that of a holomorphi
 """
 
 from hostler.transforms.derivatives import (
+    arrays,
     branches,
     elementwise,
     linear,
@@ -16,6 +17,7 @@ from hostler.transforms.derivatives.forward import push_forward
 from hostler.transforms.derivatives.reverse import linearize, split
 
 __all__ = [
+    "arrays",
     "branches",
     "elementwise",
     "linear",

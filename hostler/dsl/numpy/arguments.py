@@ -1,0 +1,102 @@
+"""Reads the arguments that many array functions share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hostler.dsl import promotion, values
+from hostler.dsl.array import Array, WeakScalar
+from hostler.dsl.values import HostArray, to_axis, to_value
+from hostler.ir import build, dims, dtypes, ops
+from hostler.ir.builder import Captured, emit
+from hostler.ir.dims import Dim, Size
+from hostler.ir.dtypes import DType
+from hostler.ir.errors import ArgumentError, TraceError
+from hostler.ir.graph import Value
+from hostler.ir.types import TensorType
+
+Axis = int | Sequence[int] | None
+
+
+def optional_dtype(dtype: Any) -> DType | None:
+    return None if dtype is None else dtypes.as_dtype(dtype)
+
+
+def type_of(x: Any) -> TensorType:
+    """The type that x has as an array, in a trace or outside one."""
+    if isinstance(x, Array):
+        return x._type
+    if isinstance(x, Value):
+        return x.type
+    if (array := known(x)) is None:
+        return to_value(x).type
+    return TensorType(array.shape, array.dtype)
+
+
+def known(x: Any) -> HostArray | None:
+    """The elements of x, unless they are only known when the program runs."""
+    if isinstance(x, Array) and x._placed is None:
+        x = x._data
+    if isinstance(x, Captured):
+        return np.asarray(x.array)
+    if isinstance(x, Value):
+        return x.op.array if isinstance(x.op, ops.Literal) else None
+    if isinstance(x, Dim) or (
+        isinstance(x, list | tuple) and any(map(_is_traced, values.elements(x)))
+    ):
+        return None
+    return values.host_array(x)
+
+
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, Value | Dim) or (isinstance(x, Array) and x._placed is None)
+
+
+def known_for_size(x: Any, name: str, *hints: str) -> HostArray:
+    """The elements of x, for a function whose result size depends on them."""
+    if (array := known(x)) is None:
+        raise TraceError(
+            f"the size of the result of {name} depends on the values of a traced {type_of(x)}",
+            *(hints or ["pass size=, and the result is cut or padded to that"]),
+        )
+    return array
+
+
+def is_weak(x: Any) -> bool:
+    return type(x) in values.PYTHON_SCALARS or isinstance(x, WeakScalar | Dim)
+
+
+def holds_kind(dtype: DType, x: Any) -> bool:
+    """Whether x is no further along bool, integer, float, complex than `dtype`."""
+    other = promotion.settle(values.kind_of(x))
+    ladder = (dtypes.BOOL, dtypes.INTEGER, dtypes.FLOAT, dtypes.COMPLEX)
+    ours, theirs = ([d in kind for kind in ladder].index(True) for d in (dtype, other))
+    return theirs <= ours
+
+
+def along(x: Value, axis: int | None, name: str) -> tuple[Value, int]:
+    """x and the axis as a non-negative int. None means the one axis of x flattened."""
+    return (flattened(x), 0) if axis is None else (x, to_axis(axis, x.rank, name))
+
+
+def flattened(x: Value) -> Value:
+    return build.reshape(x, [x.type.size])
+
+
+def index_dtype(size: Size) -> DType:
+    """int32, unless positions in an axis of this size need more."""
+    return dtypes.int64 if isinstance(size, int) and size >= 2**31 else dtypes.int32
+
+
+def require(x: Value, small: Size, large: Size) -> Value:
+    """x, in a program that each call checks for `small <= large`."""
+    return x if dims.always_at_most(small, large) else emit(ops.RequireSize(small, large), x)
+
+
+def check_choice(value: Any, choices: Sequence[Any], role: str) -> None:
+    if not (value is None or isinstance(value, str)) or value not in choices:
+        listed = ", ".join(repr(choice) for choice in choices if choice is not None)
+        raise ArgumentError(f"{role} is one of {listed}, not {value!r}")

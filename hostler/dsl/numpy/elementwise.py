@@ -1,0 +1,273 @@
+"""Elementwise functions, with NumPy's broadcasting and the array API's promotion."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from hostler.dsl import values
+from hostler.dsl.array import Array, ArrayLike
+from hostler.dsl.numpy import complex_edges, formulas
+from hostler.dsl.numpy.arguments import holds_kind, type_of
+from hostler.dsl.staging import operation, user_facing
+from hostler.dsl.values import promote, to_size, to_value
+from hostler.ir import build, dtypes, ops
+from hostler.ir.builder import emit
+from hostler.ir.errors import DTypeError
+from hostler.ir.graph import Value
+
+Unary = Callable[[ArrayLike], Array]
+Binary = Callable[[ArrayLike, ArrayLike], Array]
+Formula = ops.Op | Callable[..., Value]
+
+# Python ints up to this size are multiplied out, which is quicker and more exact than a power.
+_MAX_UNROLLED_EXPONENT = 8
+
+
+def _named(function: Callable[..., Value], name: str, doc: str) -> Callable[..., Array]:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return operation(function)
+
+
+def _unary(name: str, formula: Formula, doc: str, inexact: bool = True) -> Unary:
+    apply = (
+        functools.partial(complex_edges.apply, formula) if isinstance(formula, ops.Op) else formula
+    )
+
+    def function(x: ArrayLike, /) -> Value:
+        return apply(*promote(x, inexact=inexact))
+
+    return _named(function, name, doc)
+
+
+def _binary(name: str, formula: Formula, doc: str, inexact: bool = False) -> Binary:
+    apply = functools.partial(emit, formula) if isinstance(formula, ops.Op) else formula
+
+    def function(x1: ArrayLike, x2: ArrayLike, /) -> Value:
+        return apply(*build.broadcast_together(*promote(x1, x2, inexact=inexact), operation=name))
+
+    return _named(function, name, doc)
+
+
+def _rounding(name: str, formula: Callable[[Value], Value], doc: str) -> Unary:
+    return _unary(name, lambda x: x if x.dtype in dtypes.BITS else formula(x), doc, inexact=False)
+
+
+def _logical(name: str, op: ops.Op, doc: str) -> Binary:
+    def function(x1: ArrayLike, x2: ArrayLike, /) -> Value:
+        return build.binary(op, to_value(x1, dtypes.bool_), to_value(x2, dtypes.bool_))
+
+    return _named(function, name, doc)
+
+
+def _or_on_bools(op: ops.Op, on_bools: ops.Op) -> Callable[..., Value]:
+    return lambda x, y: emit(on_bools if x.dtype == dtypes.bool_ else op, x, y)
+
+
+def _logarithm(base: int) -> Callable[[Value], Value]:
+    def formula(x: Value) -> Value:
+        wide = formulas.widened(x)
+        return build.convert(
+            formulas.logarithm(wide, complex_edges.apply(ops.Log(), wide), base), x.dtype
+        )
+
+    return formula
+
+
+def _magnitude(x: Value) -> Value:
+    return x if x.dtype == dtypes.bool_ else complex_edges.apply(ops.Abs(), x)
+
+
+abs = _unary("abs", _magnitude, "The magnitude.", inexact=False)
+negative = _unary("negative", ops.Neg(), "`-x`.", inexact=False)
+positive = _unary("positive", lambda x: x, "`+x`.", inexact=False)
+sign = _unary("sign", ops.Sign(), "-1, 0 or 1, and `x / abs(x)` if complex.", inexact=False)
+square = _unary("square", ops.Square(), "`x * x`.", inexact=False)
+reciprocal = _unary("reciprocal", lambda x: 1 / x, "`1 / x`.")
+bitwise_invert = _unary("bitwise_invert", ops.Not(), "`~x`.", inexact=False)
+logical_not = _unary("logical_not", lambda x: build.equal(x, 0), "Where x is false or 0.", False)
+real = _unary("real", build.real, "The real part.", inexact=False)
+imag = _unary("imag", build.imag, "The imaginary part.", inexact=False)
+conj = _unary("conj", build.conj, "The complex conjugate.", inexact=False)
+angle = _unary(
+    "angle", lambda x: emit(ops.Atan2(), build.imag(x), build.real(x)), "The phase, in radians."
+)
+isnan = _unary("isnan", build.is_nan, "Where x, or a part of it, is NaN.", inexact=False)
+isinf = _unary("isinf", formulas.isinf, "Where x, or a part of it, is infinite.", inexact=False)
+isfinite = _unary("isfinite", formulas.isfinite, "Where x is not infinite or NaN.", inexact=False)
+signbit = _unary("signbit", formulas.signbit, "Where the sign is minus, as of -0.0.", inexact=False)
+ceil = _rounding("ceil", functools.partial(emit, ops.Ceil()), "The nearest integer at or above.")
+floor = _rounding("floor", build.floor, "The nearest integer at or below.")
+trunc = _rounding("trunc", formulas.trunc, "The nearest integer toward zero.")
+
+exp = _unary("exp", ops.Exp(), "e to the power x.")
+exp2 = _unary("exp2", lambda x: build.power(2, x), "2 to the power x.")
+expm1 = _unary("expm1", ops.Expm1(), "`exp(x) - 1`, exact near 0.")
+log = _unary("log", ops.Log(), "The natural logarithm.")
+log1p = _unary("log1p", ops.Log1p(), "`log(1 + x)`, exact near 0.")
+log2 = _unary("log2", _logarithm(2), "The logarithm to base 2.")
+log10 = _unary("log10", _logarithm(10), "The logarithm to base 10.")
+sqrt = _unary("sqrt", ops.Sqrt(), "The principal square root.")
+rsqrt = _unary("rsqrt", ops.Rsqrt(), "`1 / sqrt(x)`.")
+sin = _unary("sin", ops.Sin(), "The sine of radians.")
+cos = _unary("cos", ops.Cos(), "The cosine of radians.")
+tan = _unary("tan", ops.Tan(), "The tangent of radians.")
+asin = _unary("asin", ops.Asin(), "The inverse sine, in radians.")
+acos = _unary("acos", ops.Acos(), "The inverse cosine, in radians.")
+atan = _unary("atan", ops.Atan(), "The inverse tangent, in radians.")
+sinh = _unary("sinh", ops.Sinh(), "The hyperbolic sine.")
+cosh = _unary("cosh", ops.Cosh(), "The hyperbolic cosine.")
+tanh = _unary("tanh", ops.Tanh(), "The hyperbolic tangent.")
+asinh = _unary("asinh", ops.Asinh(), "The inverse hyperbolic sine.")
+acosh = _unary("acosh", ops.Acosh(), "The inverse hyperbolic cosine.")
+atanh = _unary("atanh", ops.Atanh(), "The inverse hyperbolic tangent.")
+sinc = _unary("sinc", formulas.sinc, "`sin(pi * x) / (pi * x)`, and 1 at 0.")
+deg2rad = _unary("deg2rad", lambda x: x * (math.pi / 180), "Degrees as radians.")
+rad2deg = _unary("rad2deg", lambda x: x * (180 / math.pi), "Radians as degrees.")
+erf = _unary("erf", ops.Erf(), "The error function.")
+erfc = _unary("erfc", ops.Erfc(), "`1 - erf(x)`, exact for large x.")
+erfinv = _unary("erfinv", ops.ErfInv(), "The inverse of the error function.")
+
+add = _binary("add", _or_on_bools(ops.Add(), ops.Or()), "`x1 + x2`.")
+subtract = _binary("subtract", ops.Sub(), "`x1 - x2`.")
+multiply = _binary("multiply", _or_on_bools(ops.Mul(), ops.And()), "`x1 * x2`.")
+divide = _binary("divide", ops.Div(), "`x1 / x2`. Integers give float32.", inexact=True)
+floor_divide = _binary("floor_divide", formulas.floor_divide, "`x1 // x2`. An integer by 0 is 0.")
+remainder = _binary("remainder", formulas.remainder, "`x1 % x2`, with the sign of x2.")
+fmod = _binary("fmod", ops.Rem(), "The remainder with the sign of x1.")
+_power = _binary("pow", ops.Pow(), "`x1 ** x2`.")
+minimum = _binary("minimum", ops.Min(), "The smaller, or NaN if either is.")
+maximum = _binary("maximum", ops.Max(), "The larger, or NaN if either is.")
+atan2 = _binary("atan2", ops.Atan2(), "The angle of the point (x2, x1).", inexact=True)
+hypot = _binary("hypot", formulas.hypot, "`sqrt(x1**2 + x2**2)`, with no overflow.", inexact=True)
+logaddexp = _binary("logaddexp", formulas.logaddexp, "`log(exp(x1) + exp(x2))`.", inexact=True)
+copysign = _binary("copysign", formulas.copysign, "x1 with the sign of x2.", inexact=True)
+nextafter = _binary("nextafter", formulas.nextafter, "The next float toward x2.", inexact=True)
+bitwise_and = _binary("bitwise_and", ops.And(), "`x1 & x2`.")
+bitwise_or = _binary("bitwise_or", ops.Or(), "`x1 | x2`.")
+bitwise_xor = _binary("bitwise_xor", ops.Xor(), "`x1 ^ x2`.")
+bitwise_left_shift = _binary("bitwise_left_shift", ops.ShiftLeft(), "`x1 << x2`.")
+bitwise_right_shift = _binary("bitwise_right_shift", lambda x, y: x >> y, "`x1 >> x2`.")
+logical_and = _logical("logical_and", ops.And(), "Where both are true.")
+logical_or = _logical("logical_or", ops.Or(), "Where either is true.")
+logical_xor = _logical("logical_xor", ops.Xor(), "Where exactly one is true.")
+equal = _binary("equal", ops.Eq(), "`x1 == x2`.")
+not_equal = _binary("not_equal", ops.Ne(), "`x1 != x2`.")
+less = _binary("less", ops.Lt(), "`x1 < x2`.")
+less_equal = _binary("less_equal", ops.Le(), "`x1 <= x2`.")
+greater = _binary("greater", ops.Gt(), "`x1 > x2`.")
+greater_equal = _binary("greater_equal", ops.Ge(), "`x1 >= x2`.")
+
+
+@operation
+def _integer_power(x: ArrayLike, exponent: int) -> Value:
+    value = to_value(x, values.result_dtype(x, exponent))
+    return build.convert(formulas.integer_power(formulas.widened(value), exponent), value.dtype)
+
+
+@user_facing
+def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """`x1 ** x2`. An integer to a negative power is an error if x2 is a Python int, else 0."""
+    if type(x2) is not int:
+        return _power(x1, x2)
+    if x2 < 0 and values.result_dtype(x1, x2) in dtypes.INTEGER:
+        raise DTypeError(
+            f"{type_of(x1)} to the power {x2} is not an integer", "convert it with astype"
+        )
+    unrolled = builtins.abs(x2) <= _MAX_UNROLLED_EXPONENT
+    return _integer_power(x1, x2) if unrolled else _power(x1, x2)
+
+
+@operation
+def round(x: ArrayLike, /, decimals: int = 0) -> Value:
+    """To the nearest multiple of `10 ** -decimals`, and from a half to the even one."""
+    value, places = to_value(x), int(to_size(decimals))
+    if value.dtype in dtypes.BITS and places >= 0:
+        return value
+    scale = 10.0 ** min(builtins.abs(places), 308)
+
+    def nearest(part: Value) -> Value:
+        if not places:
+            return emit(ops.Round(), part)
+        # In float64, dividing by the scale again gives the nearest float32.
+        wide = build.convert(part, dtypes.float64)
+        whole = emit(ops.Round(), wide * scale if places > 0 else wide / scale)
+        rounded = build.convert(whole / scale if places > 0 else whole * scale, part.dtype)
+        return build.select(build.is_finite(whole), rounded, part)
+
+    return formulas.by_parts(nearest, value)
+
+
+@operation
+def _clip(x: ArrayLike, low: ArrayLike | None, high: ArrayLike | None) -> Value:
+    value = to_value(x)
+    bounds = [bound for bound in (low, high) if bound is not None]
+    keeps_dtype = all(holds_kind(value.dtype, bound) for bound in bounds)
+    dtype = value.dtype if keeps_dtype else values.result_dtype(x, *bounds)
+    wide = values.result_dtype(x, *bounds) if dtype in dtypes.INTEGER else dtype
+    value = to_value(x, wide)
+    for bound, outside in ((low, ops.Lt()), (high, ops.Gt())):
+        if bound is not None:
+            value, edge = build.broadcast_together(value, to_value(bound, wide), operation="clip")
+            value = build.select(emit(outside, value, edge) | build.is_nan(edge), edge, value)
+    return build.convert(value, dtype)
+
+
+@user_facing
+def clip(x: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Array:
+    """x held between two bounds, in its own dtype. On a bound, the gradient goes to x."""
+    if (dtype := type_of(x).dtype) in dtypes.INTEGER:
+        lowest, highest = dtypes.finite_range(dtype)
+        min = None if type(min) is int and min < lowest else min
+        max = None if type(max) is int and max > highest else max
+    return _clip(x, min, max)
+
+
+@operation
+def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Value:
+    """x1 where the condition holds, and x2 elsewhere."""
+    operands = to_value(condition, dtypes.bool_), *promote(x1, x2)
+    return emit(ops.Select(), *build.broadcast_together(*operands, operation="where"))
+
+
+@operation
+def isclose(
+    a: ArrayLike,
+    b: ArrayLike,
+    rtol: ArrayLike = 1e-5,
+    atol: ArrayLike = 1e-8,
+    equal_nan: bool = False,
+) -> Value:
+    """Where `abs(a - b) <= atol + rtol * abs(b)`, or both are the same infinity."""
+    exact = build.broadcast_together(*promote(a, b), operation="isclose")
+    x, y = map(formulas.widened, promote(*exact, inexact=True))
+    gap = build.absolute(x - y)
+    allowed = to_value(atol, gap.dtype) + to_value(rtol, gap.dtype) * build.absolute(y)
+    close = build.equal(*exact) | ((gap <= allowed) & formulas.isfinite(y))
+    return close | (build.is_nan(x) & build.is_nan(y)) if equal_nan else close
+
+
+@operation
+def nan_to_num(
+    x: ArrayLike,
+    /,
+    *,
+    nan: ArrayLike = 0.0,
+    posinf: ArrayLike | None = None,
+    neginf: ArrayLike | None = None,
+) -> Value:
+    """x with numbers in place of NaN and the infinities: by default 0 and the largest finite."""
+
+    def replace(part: Value) -> Value:
+        lowest, highest = dtypes.finite_range(part.dtype)
+        low: Any = to_value(lowest if neginf is None else neginf, part.dtype)
+        high: Any = to_value(highest if posinf is None else posinf, part.dtype)
+        finite = build.select(formulas.isinf(part), build.select(part < 0, low, high), part)
+        return build.select(build.is_nan(part), to_value(nan, part.dtype), finite)
+
+    value = to_value(x)
+    return value if value.dtype in dtypes.BITS else formulas.by_parts(replace, value)

@@ -1,0 +1,228 @@
+"""Gives `Array` its operators, its assignment, and the methods that are named after functions."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from hostler.dsl import promotion, values
+from hostler.dsl.array import Array, WeakScalar
+from hostler.dsl.numpy import (
+    creation,
+    elementwise,
+    indexing,
+    info,
+    manipulation,
+    products,
+    reductions,
+    scans,
+    sets,
+    sorting,
+    taking,
+)
+from hostler.dsl.numpy.arguments import check_choice, holds_kind, is_weak
+from hostler.dsl.staging import user_facing
+from hostler.dsl.tracing import is_array_like
+from hostler.ir import dtypes
+from hostler.ir.builder import Captured, state
+from hostler.ir.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from hostler.runtime.devices import DeviceLike
+
+Function = Callable[..., Any]
+
+_ARITHMETIC: dict[str, Function] = {
+    "add": elementwise.add,
+    "sub": elementwise.subtract,
+    "mul": elementwise.multiply,
+    "truediv": elementwise.divide,
+    "floordiv": elementwise.floor_divide,
+    "mod": elementwise.remainder,
+    "pow": elementwise.pow,
+    "matmul": products.matmul,
+    "and": elementwise.bitwise_and,
+    "or": elementwise.bitwise_or,
+    "xor": elementwise.bitwise_xor,
+    "lshift": elementwise.bitwise_left_shift,
+    "rshift": elementwise.bitwise_right_shift,
+}
+_COMPARISONS: dict[str, Function] = {
+    "eq": elementwise.equal,
+    "ne": elementwise.not_equal,
+    "lt": elementwise.less,
+    "le": elementwise.less_equal,
+    "gt": elementwise.greater,
+    "ge": elementwise.greater_equal,
+}
+_UNARY: dict[str, Function] = {
+    "neg": elementwise.negative,
+    "pos": elementwise.positive,
+    "abs": elementwise.abs,
+    "invert": elementwise.bitwise_invert,
+}
+_METHODS = {
+    creation: "astype copy",
+    elementwise: "clip conj round",
+    manipulation: "diagonal narrow ravel squeeze swapaxes",
+    products: "dot",
+    reductions: "all any argmax argmin max mean min prod std sum var",
+    scans: "cumprod cumsum",
+    sets: "nonzero repeat",
+    sorting: "argsort searchsorted",
+    taking: "index_add index_select scatter_add take",
+}
+_WIDEST = {int: dtypes.int64, float: dtypes.float64, complex: dtypes.complex128}
+
+
+def _among_python_scalars(function: Function, *operands: Any) -> Array:
+    """An operator on traced Python scalars alone computes as widely as Python, and stays weak."""
+    kind = values.result_kind(*operands)
+    inverts = function is elementwise.pow and type(operands[1]) is int and operands[1] < 0
+    if function is elementwise.divide or inverts:
+        kind = promotion.to_inexact(kind)
+    # A loop carries its scalars in 32 bits, and gains nothing from more.
+    narrow = all(x._data.dtype == x.dtype for x in operands if isinstance(x, WeakScalar))
+    dtype = promotion.settle(kind) if narrow else _WIDEST[kind]  # type: ignore[index]
+    result: Array = function(*[values.to_value(x, dtype) for x in operands])
+    return result if result.dtype == dtypes.bool_ else WeakScalar(result._data)
+
+
+def _apply(function: Function, *operands: Any) -> Array:
+    if state.builder is not None and all(map(is_weak, operands)):
+        return _among_python_scalars(function, *operands)
+    return function(*operands)  # type: ignore[no-any-return]
+
+
+def _unary_operator(function: Function) -> Function:
+    return user_facing(lambda self, /: _apply(function, self))
+
+
+def _operator(function: Function, reflected: bool = False) -> Function:
+    @user_facing
+    def method(self: Array, other: Any, /) -> Any:
+        if not (type(other) is Array or is_array_like(other) or isinstance(other, list | tuple)):
+            return NotImplemented
+        return _apply(function, other, self) if reflected else _apply(function, self, other)
+
+    return method
+
+
+def _can_change(x: Array) -> bool:
+    """Whether x belongs to the function that is running. A trace must not leak into any other."""
+    if state.builder is None or x._placed is not None:
+        return state.builder is None
+    return type(x) is Array and (
+        x._data.owner is state.builder.mark or isinstance(x._data, Captured)
+    )
+
+
+def _in_place(function: Function) -> Function:
+    plain = _operator(function)
+
+    @user_facing
+    def method(self: Array, other: Any, /) -> Any:
+        result = plain(self, other)
+        if result is NotImplemented or isinstance(self, WeakScalar):
+            return result
+        if holds_kind(self.dtype, result):
+            result = creation.astype(result, self.dtype, copy=False)
+        # NumPy's scalars cannot change, so code counts on `total += x` leaving other names alone.
+        if not self.ndim:
+            return result
+        if result._type is not self._type:
+            error = DTypeError if result.shape == self.shape else ShapeError
+            raise error(
+                f"an operator in place cannot turn {self._type} into {result._type}",
+                "write `x = x + y`",
+            )
+        if not _can_change(self):
+            return result
+        self._data, self._placed = result._data, result._placed
+        return self
+
+    return method
+
+
+@user_facing
+def _setitem(self: Array, key: Any, value: Any, /) -> None:
+    if not _can_change(self):
+        raise TraceError(
+            f"a traced function cannot assign to a {self._type} from outside it",
+            "make a changed copy with x.at[key].set(value), and return that",
+        )
+    result = indexing.update(self, key, value, "set")
+    self._data, self._placed = result._data, result._placed
+
+
+def _method(function: Function) -> Function:
+    """`np.sum(x)` and its like call the method, with `out=None`."""
+
+    @functools.wraps(function)
+    def method(*args: Any, out: None = None, **kwargs: Any) -> Any:
+        if out is not None:
+            raise ArgumentError(f"{function.__name__} returns a new array, and takes no out=")
+        return function(*args, **kwargs)
+
+    return method
+
+
+def _reshape(self: Array, *shape: Any) -> Array:
+    """`hl.reshape`, with the sizes as a tuple or one by one."""
+    return manipulation.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+
+def _transpose(self: Array, *axes: Any) -> Array:
+    """`hl.transpose`, with the axes as a tuple or one by one."""
+    return manipulation.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+
+def _to_device(self: Array, device: DeviceLike, /, *, stream: None = None) -> Array:
+    """The array on that device. Within a trace, the array itself."""
+    if stream is not None:
+        raise ArgumentError("to_device takes no stream")
+    return creation.asarray(self, device=device)
+
+
+def _namespace(self: Array, /, *, api_version: str | None = None) -> Any:
+    """`hl`, which is a namespace of the array API standard."""
+    check_choice(api_version, (None, *info.API_VERSIONS), "the version of the array API")
+    return sys.modules["hostler"]
+
+
+def attach() -> None:
+    members: dict[str, Any] = {
+        **{f"__{name}__": _unary_operator(f) for name, f in _UNARY.items()},
+        **{f"__{name}__": _operator(f) for name, f in (_ARITHMETIC | _COMPARISONS).items()},
+        **{f"__r{name}__": _operator(f, reflected=True) for name, f in _ARITHMETIC.items()},
+        **{f"__i{name}__": _in_place(f) for name, f in _ARITHMETIC.items()},
+        **{
+            name: _method(getattr(module, name))
+            for module, names in _METHODS.items()
+            for name in names.split()
+        },
+        "__divmod__": lambda self, other, /: (
+            operator.floordiv(self, other),
+            operator.mod(self, other),
+        ),
+        "__getitem__": lambda self, key, /: indexing.get(self, key),
+        "__setitem__": _setitem,
+        "__array_namespace__": _namespace,
+        "__copy__": creation.copy,
+        "__deepcopy__": lambda self, memo: creation.copy(self),
+        "__contains__": lambda self, item: bool(reductions.any(self == item)),
+        "at": property(indexing.At, doc=indexing.Selected.__doc__),
+        "T": property(manipulation.transpose),
+        "mT": property(manipulation.matrix_transpose),
+        "real": property(elementwise.real),
+        "imag": property(elementwise.imag),
+        "conjugate": elementwise.conj,
+        "flatten": manipulation.ravel,
+        "reshape": _reshape,
+        "transpose": _transpose,
+        "permute": _transpose,
+        "to_device": _to_device,
+    }
+    for name, member in members.items():
+        setattr(Array, name, member)

@@ -1,0 +1,331 @@
+"""Functions that reduce axes. `axis=None` means all of them."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from typing import Any
+
+from hostler.dsl.array import Array, ArrayLike
+from hostler.dsl.numpy import elementwise, formulas
+from hostler.dsl.numpy.arguments import Axis, along, index_dtype, optional_dtype, require
+from hostler.dsl.staging import operation
+from hostler.dsl.values import promote, to_axes, to_value
+from hostler.ir import build, dims, dtypes, regions
+from hostler.ir.dims import Size
+from hostler.ir.errors import ShapeError
+from hostler.ir.graph import Value
+
+
+def count_of(x: Value, axes: tuple[int, ...]) -> Size:
+    return dims.product(x.shape[axis] for axis in axes)
+
+
+def nonempty(x: Value, axes: tuple[int, ...], name: str) -> Value:
+    if (count := count_of(x, axes)) == 0:
+        raise ShapeError(f"{name} has no answer over the empty axes {axes} of {x.type}")
+    return require(x, 1, count)
+
+
+def summable(x: ArrayLike, dtype: Any) -> Value:
+    """x in the dtype asked for. By default, bools and narrow integers widen to 32 bits."""
+    value = to_value(x, optional_dtype(dtype))
+    if dtype is None and value.dtype in dtypes.BITS and value.dtype.itemsize < 4:
+        return build.convert(
+            value, dtypes.uint32 if value.dtype in dtypes.UNSIGNED else dtypes.int32
+        )
+    return value
+
+
+def _mask(where: ArrayLike, x: Value) -> Value:
+    return build.broadcast_to(to_value(where, dtypes.bool_), x.shape)
+
+
+def _masked(x: Value, where: ArrayLike | None, identity: Any) -> Value:
+    return x if where is None else build.select(_mask(where, x), x, identity)
+
+
+@operation
+def sum(
+    x: ArrayLike,
+    /,
+    axis: Axis = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+) -> Value:
+    """The sum. Narrow integers add up in 32 bits, and narrow floats accumulate in float32."""
+    value = _masked(summable(x, dtype), where, 0)
+    fold = build.reduce_any if value.dtype == dtypes.bool_ else build.reduce_sum
+    return fold(value, to_axes(axis, value.rank, "sum"), keepdims)
+
+
+@operation
+def prod(
+    x: ArrayLike,
+    /,
+    axis: Axis = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+) -> Value:
+    """The product, in the dtype that `sum` would use."""
+    value = _masked(summable(x, dtype), where, 1)
+    fold = build.reduce_all if value.dtype == dtypes.bool_ else build.reduce_prod
+    return fold(value, to_axes(axis, value.rank, "prod"), keepdims)
+
+
+def _divided(total: Value, count: Value) -> Value:
+    return formulas.by_parts(lambda part: part / count, total)
+
+
+def _count(x: Value, axes: tuple[int, ...], keepdims: bool, where: ArrayLike | None) -> Value:
+    dtype = dtypes.real_part(x.dtype)
+    if where is None:
+        return build.constant(count_of(x, axes), dtype)
+    return build.reduce_sum(build.convert(_mask(where, x), dtype), axes, keepdims)
+
+
+def _mean(x: Value, axes: tuple[int, ...], keepdims: bool, where: ArrayLike | None) -> Value:
+    total = build.reduce_sum(_masked(x, where, 0), axes, keepdims)
+    return _divided(total, _count(x, axes, keepdims, where))
+
+
+def _inexact(x: ArrayLike, dtype: Any) -> Value:
+    return promote(to_value(x, optional_dtype(dtype)), inexact=True)[0]
+
+
+@operation
+def mean(
+    x: ArrayLike,
+    /,
+    axis: Axis = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+) -> Value:
+    """The arithmetic mean. No elements give NaN."""
+    value = _inexact(x, dtype)
+    axes = to_axes(axis, value.rank, "mean")
+    return build.convert(_mean(formulas.widened(value), axes, keepdims, where), value.dtype)
+
+
+def _variance(
+    x: Value, axes: tuple[int, ...], keepdims: bool, lost: float, where: ArrayLike | None
+) -> Value:
+    x = formulas.widened(x)
+    squares = formulas.squared_magnitude(_masked(x - _mean(x, axes, True, where), where, 0))
+    freedom = build.maximum(_count(x, axes, keepdims, where) - float(lost), 0)
+    return build.reduce_sum(squares, axes, keepdims) / freedom
+
+
+@operation
+def var(
+    x: ArrayLike,
+    /,
+    axis: Axis = None,
+    dtype: Any = None,
+    *,
+    correction: float = 0.0,
+    ddof: float = 0,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+) -> Value:
+    """The variance: squared deviations over `count - correction`. `ddof` is NumPy's name."""
+    value = _inexact(x, dtype)
+    axes = to_axes(axis, value.rank, "var")
+    variance = _variance(value, axes, keepdims, correction or ddof, where)
+    return build.convert(variance, dtypes.real_part(value.dtype))
+
+
+@operation
+def std(
+    x: ArrayLike,
+    /,
+    axis: Axis = None,
+    dtype: Any = None,
+    *,
+    correction: float = 0.0,
+    ddof: float = 0,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+) -> Value:
+    """The square root of `var`. Where it is 0, so is its gradient."""
+    value = _inexact(x, dtype)
+    axes = to_axes(axis, value.rank, "std")
+    variance = _variance(value, axes, keepdims, correction or ddof, where)
+    flat = build.equal(variance, 0)
+    deviation = build.select(flat, 0, build.sqrt(build.select(flat, 1, variance)))
+    return build.convert(deviation, dtypes.real_part(value.dtype))
+
+
+def _extreme(
+    name: str,
+    x: ArrayLike,
+    axis: Axis,
+    keepdims: bool,
+    initial: ArrayLike | None,
+    where: ArrayLike | None,
+) -> Value:
+    value, largest = to_value(x), name == "max"
+    formulas.check_real(name, value)
+    axes = to_axes(axis, value.rank, name)
+    fold, pick = (build.reduce_max, build.maximum) if largest else (build.reduce_min, build.minimum)
+    value = _masked(value, where, dtypes.full_range(value.dtype)[0 if largest else 1])
+    if initial is None:
+        return fold(nonempty(value, axes, name), axes, keepdims)
+    return pick(fold(value, axes, keepdims), to_value(initial, value.dtype))
+
+
+@operation
+def max(
+    x: ArrayLike,
+    /,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+) -> Value:
+    """The largest element, or NaN if there is one. Ties share the gradient."""
+    return _extreme("max", x, axis, keepdims, initial, where)
+
+
+@operation
+def min(
+    x: ArrayLike,
+    /,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+) -> Value:
+    """The smallest element, or NaN if there is one. Ties share the gradient."""
+    return _extreme("min", x, axis, keepdims, initial, where)
+
+
+def _arg_extreme(name: str, x: ArrayLike, axis: int | None, keepdims: bool) -> Value:
+    value = to_value(x)
+    formulas.check_real(name, value)
+    searched, position = along(value, axis, name)
+    axes = to_axes(axis, value.rank, name)
+    nonempty(value, axes, name)
+    index = regions.arg_extreme(
+        require(searched, 1, searched.shape[position]), position, name == "argmax"
+    )
+    return build.expand_dims(index, axes) if keepdims else index
+
+
+@operation
+def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Value:
+    """The index of the first largest element, or of the first NaN."""
+    return _arg_extreme("argmax", x, axis, keepdims)
+
+
+@operation
+def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Value:
+    """The index of the first smallest element, or of the first NaN."""
+    return _arg_extreme("argmin", x, axis, keepdims)
+
+
+@operation
+def all(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Value:
+    """Whether every element is true, or not 0."""
+    value = to_value(x, dtypes.bool_)
+    return build.reduce_all(value, to_axes(axis, value.rank, "all"), keepdims)
+
+
+@operation
+def any(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Value:
+    """Whether some element is true, or not 0."""
+    value = to_value(x, dtypes.bool_)
+    return build.reduce_any(value, to_axes(axis, value.rank, "any"), keepdims)
+
+
+@operation
+def count_nonzero(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Value:
+    """How many elements are not 0."""
+    value = to_value(x, dtypes.bool_)
+    ones = build.convert(value, index_dtype(value.type.size))
+    return build.reduce_sum(ones, to_axes(axis, value.rank, "count_nonzero"), keepdims)
+
+
+@operation
+def allclose(
+    a: ArrayLike,
+    b: ArrayLike,
+    rtol: ArrayLike = 1e-5,
+    atol: ArrayLike = 1e-8,
+    equal_nan: bool = False,
+) -> Array:
+    """Whether `isclose` holds everywhere."""
+    return all(elementwise.isclose(a, b, rtol, atol, equal_nan))
+
+
+@operation
+def array_equal(a: ArrayLike, b: ArrayLike, equal_nan: bool = False) -> Value:
+    """Whether the arrays have one shape and equal elements."""
+    x, y = promote(a, b)
+    if x.rank != y.rank or builtins.any(m - n for m, n in zip(x.shape, y.shape, strict=True)):
+        return build.constant(False, dtypes.bool_)
+    same = build.equal(x, y)
+    return build.reduce_all(same | (build.is_nan(x) & build.is_nan(y)) if equal_nan else same)
+
+
+@operation
+def average(
+    x: ArrayLike, /, axis: Axis = None, weights: ArrayLike | None = None, *, keepdims: bool = False
+) -> Value | Array:
+    """The weighted mean. The weights have the shape of x, or are a vector along the one axis."""
+    if weights is None:
+        return mean(x, axis, keepdims=keepdims)
+    value, weight = promote(x, weights, inexact=True)
+    axes = to_axes(axis, value.rank, "average")
+    if weight.shape != value.shape and [weight.shape] != [(value.shape[a],) for a in axes]:
+        raise ShapeError(f"the weights {weight.type} do not fit the axes {axes} of {value.type}")
+    weight = formulas.widened(build.broadcast(weight, value.shape, axes))
+    total = build.reduce_sum(formulas.widened(value) * weight, axes, keepdims)
+    return build.convert(total / build.reduce_sum(weight, axes, keepdims), value.dtype)
+
+
+def _numbers(x: ArrayLike) -> Value:
+    return ~build.is_nan(to_value(x))
+
+
+@operation
+def nansum(
+    x: ArrayLike, /, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False
+) -> Array:
+    """The sum of the elements that are not NaN."""
+    return sum(x, axis, dtype, keepdims=keepdims, where=_numbers(x))
+
+
+@operation
+def nanmean(
+    x: ArrayLike, /, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False
+) -> Array:
+    """The mean of the elements that are not NaN."""
+    return mean(x, axis, dtype, keepdims=keepdims, where=_numbers(x))
+
+
+def _nan_extreme(name: str, x: ArrayLike, axis: Axis, keepdims: bool) -> Value:
+    extreme = _extreme(name, x, axis, keepdims, None, _numbers(x))
+    if extreme.dtype not in dtypes.FLOAT:
+        return extreme
+    return build.select(to_value(any(_numbers(x), axis, keepdims=keepdims)), extreme, math.nan)
+
+
+@operation
+def nanmax(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Value:
+    """The largest element that is not NaN, or NaN if there is none."""
+    return _nan_extreme("max", x, axis, keepdims)
+
+
+@operation
+def nanmin(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Value:
+    """The smallest element that is not NaN, or NaN if there is none."""
+    return _nan_extreme("min", x, axis, keepdims)

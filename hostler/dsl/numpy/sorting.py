@@ -1,0 +1,156 @@
+"""Sorting, ranking and searching, all in the order of `ir.ordering`: NaN is the largest."""
+
+from __future__ import annotations
+
+import math
+
+from hostler.dsl import values
+from hostler.dsl.array import Array, ArrayLike
+from hostler.dsl.numpy import formulas
+from hostler.dsl.numpy.arguments import Axis, along, check_choice, index_dtype, known
+from hostler.dsl.numpy.reductions import nonempty
+from hostler.dsl.staging import operation, user_facing
+from hostler.dsl.values import promote, to_axes, to_size, to_value
+from hostler.ir import build, dtypes, ops, ordering, regions
+from hostler.ir.builder import emit_all
+from hostler.ir.errors import ArgumentError, ShapeError
+from hostler.ir.graph import Value
+
+# Up to this many elements, comparing with each is quicker than a loop of halvings.
+MAX_LINEAR_SEARCH = 32
+
+
+def _sorted(x: Value, axis: int, descending: bool, stable: bool) -> Value:
+    if x.dtype not in dtypes.INTEGER:
+        return ordering.sort_along(x, x, axis, descending, stable)
+    (keys,) = ordering.sort_by([~x if descending else x], [], axis, stable=False)
+    return ~keys if descending else keys
+
+
+@operation
+def sort(
+    x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> Value:
+    """A sorted copy along an axis, or of x flattened. NaN is the largest."""
+    return _sorted(*along(to_value(x), axis, "sort"), descending, stable)
+
+
+@operation
+def argsort(
+    x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> Value:
+    """The indices that sort x. If stable, equal elements keep their order, descending too."""
+    value, position = along(to_value(x), axis, "argsort")
+    indices = build.iota(value.shape, position, index_dtype(value.shape[position]))
+    return ordering.sort_along(value, indices, position, descending, stable)
+
+
+@operation
+def top_k(x: ArrayLike, /, k: int, *, axis: int = -1) -> tuple[Value, ...]:
+    """The k largest elements along an axis, largest first, and their indices."""
+    value, position = along(to_value(x), axis, "top_k")
+    results = emit_all(ops.TopK(int(to_size(k))), build.move_axis(value, position, -1))
+    return tuple(build.move_axis(result, -1, position) for result in results)
+
+
+def count_below(ascending: Value, wanted: Value, or_equal: bool) -> Value:
+    """For each wanted key, how many of a sorted vector of keys are below it."""
+    (size,), below = ascending.shape, ops.Le() if or_equal else ops.Lt()
+    dtype = index_dtype(size)
+    if isinstance(size, int) and size <= MAX_LINEAR_SEARCH:
+        return build.reduce_sum(
+            build.convert(build.binary(below, ascending, wanted[..., None]), dtype), -1
+        )
+
+    def halve(width: Value, low: Value) -> list[Value]:
+        # The answer lies from `low` to `low + width`.
+        half = width >> 1
+        passed = build.binary(below, build.take(ascending, [0], [low + half]), wanted)
+        return [half, build.select(passed, low + (width - half), low)]
+
+    start = [build.constant(size, dtype), build.full(wanted.shape, 0, dtype)]
+    return regions.while_loop(lambda width, _: width > 0, halve, start)[1]
+
+
+@operation
+def searchsorted(
+    x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: ArrayLike | None = None
+) -> Value:
+    """Where each element of x2 would go in the sorted vector x1: before its equals, or "right"."""
+    check_choice(side, ("left", "right"), "the side of searchsorted")
+    ascending, wanted = promote(x1, x2)
+    formulas.check_real("searchsorted", ascending)
+    if ascending.rank != 1:
+        raise ShapeError(f"searchsorted searches a vector, not {ascending.type}")
+    if sorter is not None:
+        ascending = build.take(ascending, [0], [to_value(sorter)])
+    return count_below(ordering.order_key(ascending), ordering.order_key(wanted), side == "right")
+
+
+def _between(low: Value, high: Value, weight: Value) -> Value:
+    """From low at the weight 0 to high at 1. An infinite end that has no weight gives no NaN."""
+    high = build.select(build.equal(weight, 0), low, high)
+    finite = build.is_finite(high - low)
+    start, end = build.select(finite, low, 0), build.select(finite, high, 0)
+    return build.select(finite, start + weight * (end - start), low / 2 + high / 2)
+
+
+@operation
+def interp(
+    x: ArrayLike,
+    xp: ArrayLike,
+    fp: ArrayLike,
+    left: ArrayLike | None = None,
+    right: ArrayLike | None = None,
+) -> Value:
+    """At x, the line through the points (xp, fp), where xp rises. Beyond them, the end values."""
+    at, knots, heights = promote(x, xp, fp, inexact=True)
+    if knots.rank != 1 or knots.shape != heights.shape:
+        raise ShapeError(
+            f"interp needs two vectors of one length, not {knots.type} and {heights.type}"
+        )
+    knots = nonempty(knots, (0,), "interp")
+    after = to_value(searchsorted(knots, at, "right"))
+    x0, x1, y0, y1 = (build.take(v, [0], [i]) for v in (knots, heights) for i in (after - 1, after))
+    flat = build.equal(x0, x1)
+    weight = build.select(flat, 0, at - x0) / build.select(flat, 1, x1 - x0)
+    result = build.select(build.is_nan(at), at, _between(y0, y1, weight))
+    for beyond, fill in ((at < x0, left), (at > x1, right)):
+        if fill is not None:
+            result = build.select(beyond, to_value(fill, result.dtype), result)
+    return result
+
+
+@operation
+def _quantile(x: ArrayLike, q: ArrayLike, axis: Axis, keepdims: bool, name: str) -> Value:
+    (value,) = promote(x, inexact=True)
+    formulas.check_real(name, value)
+    axes = to_axes(axis, value.rank, name)
+    ranked = _sorted(build.flatten_axes(nonempty(value, axes, name), axes), 0, False, False)
+    ranked = formulas.widened(ranked)
+    last = ranked.shape[0] - 1
+    # float32 cannot count the elements of a long axis.
+    exact = isinstance(last, int) and last < 2**12
+    place = to_value(q, ranked.dtype if exact else dtypes.float64) * last
+    below = build.convert(build.floor(place), index_dtype(last))
+    low, high = (build.take(ranked, [0], [index]) for index in (below, below + 1))
+    weight = build.convert(place - build.floor(place), ranked.dtype)
+    result = _between(low, high, build.broadcast(weight, low.shape, range(place.rank)))
+    has_nan = build.is_nan(build.take(ranked, [0], build.as_indices([last])))
+    result = build.convert(build.select(has_nan, math.nan, result), value.dtype)
+    return build.expand_dims(result, [place.rank + a for a in axes]) if keepdims else result
+
+
+@user_facing
+def quantile(x: ArrayLike, /, q: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Array:
+    """The quantiles q, from 0 to 1, by linear interpolation. The axes of q come first."""
+    if (shares := known(q)) is not None and not ((shares >= 0) & (shares <= 1)).all():
+        raise ArgumentError(f"a quantile lies from 0 to 1, unlike {q}")
+    if shares is not None and isinstance(q, list | tuple):
+        q = values.host_array(q, dtypes.float64)
+    return _quantile(x, q, axis, keepdims, "quantile")
+
+
+def median(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Array:
+    """The middle element, or the mean of the middle two. NaN if there is one."""
+    return _quantile(x, 0.5, axis, keepdims, "median")

@@ -1,0 +1,137 @@
+"""Reads and writes along one axis. Indices out of range are treated as by `x.at[...]`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hostler.dsl.array import Array, ArrayLike
+from hostler.dsl.numpy import indexing, keys, manipulation
+from hostler.dsl.numpy.arguments import require, type_of
+from hostler.dsl.staging import operation, user_facing
+from hostler.dsl.values import to_axis, to_value
+from hostler.ir import build, dtypes
+from hostler.ir.constraints import fits
+from hostler.ir.errors import IndexingError, ShapeError
+from hostler.ir.graph import Value
+
+
+def _integers(indices: Any, name: str) -> Any:
+    type = type_of(indices)
+    if type.dtype not in dtypes.INTEGER and (type.size != 0 or hasattr(indices, "dtype")):
+        raise IndexingError(f"{name} takes integer indices, not {type}")
+    return indices
+
+
+def _on_axis(x: ArrayLike, axis: int, indices: ArrayLike, name: str) -> tuple[Any, ...]:
+    return (*[slice(None)] * to_axis(axis, type_of(x).rank, name), _integers(indices, name))
+
+
+@user_facing
+def take(
+    x: ArrayLike,
+    indices: ArrayLike,
+    /,
+    axis: int | None = None,
+    *,
+    mode: str | None = None,
+    fill_value: ArrayLike | None = None,
+) -> Array:
+    """x at these indices of one axis, or of x flattened. Their axes replace that one."""
+    if axis is None:
+        x, axis = x if type_of(x).rank == 1 else manipulation.ravel(x), 0
+    return indexing.get(x, _on_axis(x, axis, indices, "take"), mode, fill_value)
+
+
+@user_facing
+def index_select(x: ArrayLike, /, axis: int, indices: ArrayLike) -> Array:
+    """The slices of x at these indices of an axis: `take`, with PyTorch's order of arguments."""
+    return take(x, indices, axis)
+
+
+@user_facing
+def index_add(
+    x: ArrayLike, /, axis: int, indices: ArrayLike, source: ArrayLike, *, mode: str | None = None
+) -> Array:
+    """x with slice i of `source` added to its slice `indices[i]`, along an axis."""
+    return indexing.update(x, _on_axis(x, axis, indices, "index_add"), source, "add", mode)
+
+
+def _checked_axis(x: ArrayLike, indices: ArrayLike, axis: int, mode: str | None, name: str) -> int:
+    """The axis, once the indices are checked here, where a concrete array's are still known."""
+    type, index_type = type_of(x), type_of(_integers(indices, name))
+    along = to_axis(axis, type.rank, name)
+    if index_type.rank != type.rank:
+        raise ShapeError(f"{name} needs indices with as many axes as {type}, and got {index_type}")
+    if mode in (None, "raise"):
+        keys.check_in_range(indices, type, along, [])
+    return along
+
+
+def _own_positions(indices: Value, axis: int, sizes: Any) -> tuple[Array, ...]:
+    """A key with `indices` on one axis, and on each other a count up to its entry in `sizes`."""
+    ones = (1,) * indices.rank
+    return tuple(
+        Array(indices if other == axis else build.iota(build.replaced(ones, other, size), other))
+        for other, size in enumerate(sizes)
+    )
+
+
+@operation
+def _take_along(
+    x: ArrayLike, indices: ArrayLike, axis: int, mode: str | None, fill: ArrayLike | None
+) -> Array:
+    value, index = to_value(x), to_value(indices)
+    if any(a != axis and 1 != value.shape[a] != size != 1 for a, size in enumerate(index.shape)):
+        raise ShapeError(
+            f"the indices {index.type} do not broadcast with {value.type} beside axis {axis}"
+        )
+    return indexing.get(value, _own_positions(index, axis, value.shape), mode, fill)
+
+
+@user_facing
+def take_along_axis(
+    x: ArrayLike,
+    indices: ArrayLike,
+    /,
+    axis: int | None = -1,
+    *,
+    mode: str | None = None,
+    fill_value: ArrayLike | None = None,
+) -> Array:
+    """One element of x per index: `x[i, indices[i, j]]` for axis 1. The other axes broadcast."""
+    if axis is None:
+        x, axis = manipulation.ravel(x), 0
+    chosen = "fill" if mode is None and fill_value is not None else mode
+    return _take_along(
+        x, indices, _checked_axis(x, indices, axis, chosen, "take_along_axis"), chosen, fill_value
+    )
+
+
+@operation
+def _scatter_add(
+    x: ArrayLike, axis: int, indices: ArrayLike, source: ArrayLike, mode: str | None
+) -> Array:
+    value, index = to_value(x), to_value(indices)
+    for other, size in enumerate(index.shape):
+        if other != axis:
+            if not fits(size, value.shape[other]):
+                raise ShapeError(
+                    f"the indices {index.type} are larger than {value.type} in axis {other}"
+                )
+            value = require(value, size, value.shape[other])
+    if type_of(source).rank == index.rank:
+        source = indexing.get(source, tuple(map(slice, index.shape)))
+    return indexing.update(value, _own_positions(index, axis, index.shape), source, "add", mode)
+
+
+@user_facing
+def scatter_add(
+    x: ArrayLike, /, axis: int, indices: ArrayLike, source: ArrayLike, *, mode: str | None = None
+) -> Array:
+    """x with one element added per index: `x[i, indices[i, j]] += source[i, j]` for axis 1.
+
+    As in PyTorch, the indices may be smaller than x and than `source`.
+    """
+    return _scatter_add(
+        x, _checked_axis(x, indices, axis, mode, "scatter_add"), indices, source, mode
+    )
