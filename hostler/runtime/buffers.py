@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,14 @@ def device_error(doing: str, error: Exception) -> DeviceError:
     if "RESOURCE_EXHAUSTED" in text or "Out of memory" in text:
         return DeviceError(f"the device ran out of memory while {doing}", text.splitlines()[0])
     return DeviceError(f"the device failed while {doing}", *text.splitlines()[:3])
+
+
+def check_result_sizes(types: Iterable[TensorType], device: Device) -> None:
+    """From 2**36 elements or 512 GiB, XLA's CPU compiler overflows and kills the process."""
+    for type in types if device.platform == "cpu" else ():
+        if type.size * max(type.dtype.itemsize, 8) >= 2**39:
+            gibibytes = type.size * type.dtype.itemsize // 2**30
+            raise DeviceError(f"the result {type} is too large for {device}: {gibibytes} GiB")
 
 
 def donated_error() -> DeviceError:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from hostler.ir.errors import CompileError
 from hostler.ir.types import TensorType
 from hostler.runtime import pjrt
-from hostler.runtime.buffers import Placed
+from hostler.runtime.buffers import Placed, check_result_sizes
 from hostler.runtime.devices import Device
 from hostler.runtime.specialize import Options, specialize
 
@@ -29,6 +29,7 @@ class Executable:
         self.device = device
         self.options = options
         self.output_types = tuple(output_types)
+        check_result_sizes(output_types, device)
         specialized = specialize(bytecode, input_types, output_types, device, options)
         try:
             self.loaded = pjrt.compile(specialized.bytecode, device._handle, specialized.flags)

@@ -11,7 +11,7 @@ from hostler import ops
 from hostler.ir import dtypes
 from tests.table import run_together
 from tests.table.case import widen
-from tests.table.elementwise import BINARY, UNARY
+from tests.table.elementwise import BINARY, UNARY, make_complex
 from tests.table.linalg import rng_words, threefry
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -23,7 +23,7 @@ def each(kind):
 
 
 def edges(dtype, more=()):
-    """Both signs of the values where ops change their behaviour. None is near a subnormal of f32."""
+    """Both signs of the values where ops change behaviour. None is near a subnormal of f32."""
     if dtype in dtypes.INTEGER:
         low, high = dtypes.finite_range(dtype)
         near = [1, 2, 3, 7, 8, 15, 16, 31, 32, 33, 63, 64, 65, 200, 1001, high - 1, high]
@@ -80,6 +80,22 @@ def test_float_ops_at_special_values(dtype):
             # They are exp(|x| - log 2), which is exact only for an x within one place of this.
             units = units + np.minimum(np.nan_to_num(np.abs(wide[0])), 100)
         assert_same_floats(result, expected, units, case.name)
+
+
+@each(dtypes.COMPLEX)
+def test_complex_ops_on_both_sides_of_their_cuts_near_zero_and_at_nan(dtype):
+    parts = np.array([0, 1e-10, 0.5, 1, 2, 20, np.nan])
+    z = make_complex(*pairs(np.concatenate([parts, -parts[:-1]]))).astype(dtype)
+    cases = [case for case in UNARY if dtype in case.dtypes]
+    for case, result in zip(cases, run_together((c.function, [z]) for c in cases), strict=True):
+        (expected,), result = case.expected([z]), np.asarray(result)
+        if case.name == "log1p":
+            # NumPy rounds 1 + z.
+            expected = np.where(np.abs(z) < 1e-9, z - z * z / 2, expected)
+        finite = np.isfinite(expected)
+        np.testing.assert_array_equal(np.isfinite(result), finite, case.name)
+        error = 32 * np.finfo(dtype).eps
+        np.testing.assert_allclose(result[finite], expected[finite], error, err_msg=case.name)
 
 
 def exact_power(base, exponent):

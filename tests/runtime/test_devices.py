@@ -59,9 +59,15 @@ def test_an_unknown_device_is_refused(name, message):
         hl.asarray(1, device=name)
 
 
-def test_running_out_of_memory_is_an_error_and_no_crash():
-    with pytest.raises(hl.DeviceError, match="out of memory"):
-        np.asarray(hl.ops.iota([2**47], device="cpu"))
+@pytest.mark.parametrize("shape", [[2**18, 2**18], [2**47]])
+def test_a_huge_result_is_an_error_and_no_crash(shape):
+    with pytest.raises(hl.DeviceError, match="too large for cpu:0"):
+        hl.ops.iota(shape, device="cpu")
+
+
+def test_running_out_of_gpu_memory_is_an_error(gpu):
+    with pytest.raises((hl.DeviceError, hl.CompileError)):
+        hl.ops.iota([2**18, 2**18], dtype=hl.float64, device=gpu).block_until_ready()
 
 
 def test_a_result_stays_where_its_operand_was_put(gpu):

@@ -7,7 +7,7 @@ from typing import Any
 from hostler.compiler.lowering.scope import LOWERINGS, Scope
 from hostler.compiler.mlir import MlirValue, chlo, ir, stablehlo
 from hostler.ir import build, dtypes, ops
-from hostler.ir.graph import Node, Value
+from hostler.ir.graph import Node
 
 DIRECT: dict[type[ops.Op], Any] = {
     ops.Real: stablehlo.RealOp,
@@ -62,59 +62,19 @@ _FORMULAS = [op for op, built in DIRECT.items() if built.OPERATION_NAME.startswi
 
 
 @LOWERINGS.rule(*DIRECT)
-def _direct(scope: Scope, node: Node, *operands: MlirValue) -> MlirValue:
+def direct(scope: Scope, node: Node, *operands: MlirValue) -> MlirValue:
     return DIRECT[type(node.op)](*operands).result
 
 
 @LOWERINGS.rule(*_FORMULAS)
-def _formula(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
+def formula(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
     """CHLO spells these out in the operand's dtype, and a narrow one cannot hold the steps."""
     given = node.operands[0].type
     wide = given.with_dtype(dtypes.accumulator(given.dtype))
     if wide is given:
-        return _direct(scope, node, x)
-    result = _direct(scope, node, stablehlo.convert(scope.type(wide), x))
+        return direct(scope, node, x)
+    result = direct(scope, node, stablehlo.convert(scope.type(wide), x))
     return stablehlo.convert(scope.type(given), result)
-
-
-@LOWERINGS.rule(ops.Log1p)
-def _log1p(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
-    result = _direct(scope, node, x)
-    if node.operands[0].dtype != dtypes.float64:
-        return result
-
-    # XLA's float64 series loses two digits near -0.4, where 1 + x loses nothing.
-    def mended(x: Value, series: Value) -> Value:
-        return build.select(x < -0.25, build.log(x + 1), series)
-
-    return scope.compose(mended, node, [*node.operands, *node.results], x, result)
-
-
-@LOWERINGS.rule(ops.Atanh)
-def _atanh(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
-    if node.operands[0].dtype != dtypes.float64:
-        return _formula(scope, node, x)
-    return scope.compose(lambda x: (build.log1p(x) - build.log1p(-x)) / 2, node, node.operands, x)
-
-
-@LOWERINGS.rule(ops.Pow)
-def _pow(scope: Scope, node: Node, x: MlirValue, y: MlirValue) -> MlirValue:
-    """XLA reads only the low 6 bits of an integer exponent."""
-    if node.results[0].dtype in dtypes.INTEGER:
-        known = build.splat_of(node.operands[1])
-        if known is None or not 0 <= known < 64:
-            return scope.compose(_power_by_squaring, node, node.operands, x, y)
-    return _direct(scope, node, x, y)
-
-
-def _power_by_squaring(base: Value, exponent: Value) -> Value:
-    result, square, rest = build.full_like(base, 1), base, exponent
-    for _ in range(8 * base.dtype.itemsize):
-        result = build.select(build.equal(rest & 1, 1), result * square, result)
-        square, rest = square * square, rest >> 1
-    if base.dtype in dtypes.UNSIGNED:
-        return result
-    return build.select((exponent >= 0) | build.equal(build.absolute(base), 1), result, 0)
 
 
 @LOWERINGS.rule(ops.Abs)

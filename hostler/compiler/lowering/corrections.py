@@ -1,0 +1,86 @@
+"""Lowering of the elementwise ops that XLA or CHLO, left alone, get wrong for some values."""
+
+from __future__ import annotations
+
+from hostler.compiler.lowering.arithmetic import direct, formula
+from hostler.compiler.lowering.scope import LOWERINGS, Scope
+from hostler.compiler.mlir import MlirValue
+from hostler.ir import build, dtypes, ops
+from hostler.ir.builder import emit
+from hostler.ir.graph import Node, Value
+
+
+@LOWERINGS.rule(ops.Log1p)
+def _log1p(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
+    result = direct(scope, node, x)
+    if node.operands[0].dtype != dtypes.float64:
+        return result
+
+    # XLA's float64 series loses two digits near -0.4, where 1 + x loses nothing.
+    def mended(x: Value, series: Value) -> Value:
+        return build.select(x < -0.25, build.log(x + 1), series)
+
+    return scope.compose(mended, node, [*node.operands, *node.results], x, result)
+
+
+@LOWERINGS.rule(ops.Atanh)
+def _atanh(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
+    if node.operands[0].dtype != dtypes.float64:
+        return formula(scope, node, x)
+    return scope.compose(lambda x: (build.log1p(x) - build.log1p(-x)) / 2, node, node.operands, x)
+
+
+@LOWERINGS.rule(ops.Pow)
+def _pow(scope: Scope, node: Node, x: MlirValue, y: MlirValue) -> MlirValue:
+    """XLA reads only the low 6 bits of an integer exponent."""
+    if node.results[0].dtype in dtypes.INTEGER:
+        known = build.splat_of(node.operands[1])
+        if known is None or not 0 <= known < 64:
+            return scope.compose(_power_by_squaring, node, node.operands, x, y)
+    return direct(scope, node, x, y)
+
+
+def _power_by_squaring(base: Value, exponent: Value) -> Value:
+    result, square, rest = build.full_like(base, 1), base, exponent
+    for _ in range(8 * base.dtype.itemsize):
+        result = build.select(build.equal(rest & 1, 1), result * square, result)
+        square, rest = square * square, rest >> 1
+    if base.dtype in dtypes.UNSIGNED:
+        return result
+    return build.select((exponent >= 0) | build.equal(build.absolute(base), 1), result, 0)
+
+
+@LOWERINGS.rule(ops.Sqrt, ops.Asin, ops.Acos, ops.Acosh, ops.Asinh)
+def _with_branch_cut(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
+    """On a cut the sign of a zero picks the side, and XLA takes every zero as positive."""
+    result = (direct if isinstance(node.op, ops.Sqrt) else formula)(scope, node, x)
+    if node.results[0].dtype not in dtypes.COMPLEX:
+        return result
+    axis = 0 if isinstance(node.op, ops.Asinh) else 1
+
+    def on_its_side(z: Value, w: Value) -> Value:
+        given, parts = (build.real, build.imag)[axis](z), [build.real(w), build.imag(w)]
+        negative = build.bitcast(given, dtypes.integer_of_width(given.dtype, signed=True)) < 0
+        # That part of the result has the operand's sign, or for acos the opposite one.
+        size = build.absolute(parts[axis])
+        signs = (size, -size) if isinstance(node.op, ops.Acos) else (-size, size)
+        parts[axis] = build.select(negative, *signs)
+        return build.make_complex(*parts)
+
+    return scope.compose(on_its_side, node, [*node.operands, *node.results], x, result)
+
+
+@LOWERINGS.rule(ops.Sin, ops.Sinh)
+def _sine(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
+    """Of a complex number XLA takes a difference of exponentials, which cancels near 0."""
+    circular = isinstance(node.op, ops.Sin)
+    if node.results[0].dtype not in dtypes.COMPLEX:
+        return (direct if circular else formula)(scope, node, x)
+
+    def by_parts(z: Value) -> Value:
+        a, b = (build.imag(z), build.real(z)) if circular else (build.real(z), build.imag(z))
+        odd = emit(ops.Sinh(), a) * build.cos(b)
+        even = build.select(build.equal(b, 0), b, emit(ops.Cosh(), a) * build.sin(b))
+        return build.make_complex(even, odd) if circular else build.make_complex(odd, even)
+
+    return scope.compose(by_parts, node, node.operands, x)
