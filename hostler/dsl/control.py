@@ -64,7 +64,11 @@ def _branch(
     for branch, name in zip(branches, names, strict=True):
         tracing.check_callable(branch, name)
         with Builder() as builder:
-            result = branch(*structure.unflatten(arguments))
+            # A branch may assign to its operands, which neither its caller nor another one sees.
+            own = [
+                x if isinstance(x, WeakScalar) else Array(builder.adopt(x._data)) for x in arguments
+            ]
+            result = branch(*structure.unflatten(own))
         builders.append(builder)
         returned.append(tracing.flatten_arrays(result, f"the result of {name}"))
     first_tree = returned[0][1]

@@ -235,6 +235,21 @@ def test_a_python_scalar_in_a_carry_or_a_branch_takes_the_dtype_beside_it():
     assert [(x.dtype, x.item()) for x in (total, chosen)] == [(hl.float16, 3), (hl.float16, 7)]
 
 
+def test_branches_loops_and_calls_assign_to_their_own_copy_of_an_operand():
+    def change(x):
+        x[0] = 9
+        x += 1
+        return x
+
+    def run(x):
+        branches = [hl.cond(pick, change, lambda v: v, x) for pick in (True, False)]
+        return *branches, hl.fori_loop(0, 1, lambda i, v: change(v), x), hl.jit(change)(x), x
+
+    for f in (run, hl.jit(run)):
+        results = [y.tolist() for y in f(hl.asarray([1, 2]))]
+        assert results == [[10, 3], [1, 2], [10, 3], [10, 3], [1, 2]]
+
+
 def test_a_scan_may_be_longer_than_32_bits_can_count():
     def count():
         return hl.scan(lambda total, _: (total + 1, None), np.int64(0), length=2**33)[0]

@@ -72,12 +72,20 @@ def test_every_op_with_operands_can_be_batched():
     assert sorted(op.name for op in needed if not BATCHING.find(op)) == []
 
 
+def test_a_loaded_module_can_be_called_and_batched(rng):
+    model = hl.load(hl.export(lambda x, w: hl.sin(x) * w, "f32[3]", "f32[3]"))
+    batched = hl.vmap(model, in_axes=(0, None))
+    x, w = rng.random((4, 3), np.float32), rng.random(3, np.float32)
+    assert ops.CallModule in hl.trace(batched, x, w).op_classes
+    np.testing.assert_allclose(batched(x, w), np.sin(x) * w, atol=1e-6)
+
+
 def test_every_op_has_a_case(rng):
     reached = set()
     for case in CASES:
         specs = case.specs(case.dtype) if case.symbolic else case.inputs(rng, case.dtype)
         reached |= hl.trace(case.function, *specs).op_classes
-    elsewhere = (*MADE_BY_TRANSFORMS, *ABOUT_DERIVATIVES)
+    elsewhere = (*MADE_BY_TRANSFORMS, *ABOUT_DERIVATIVES, ops.CallModule)
     missing = set(ops.OPS.values()) - reached
     assert (
         sorted(op.name for op in missing if not (op.effectful or issubclass(op, elsewhere))) == []
