@@ -1,6 +1,8 @@
 """hostler: NumPy-like code, compiled to one portable StableHLO artifact that runs on any device."""
 
 from hostler.compiler.artifact import Artifact
+from hostler.compiler.summary import describe
+from hostler.dsl import methods as _methods
 from hostler.dsl import ops, tree
 from hostler.dsl.array import Array
 from hostler.dsl.autodiff import (
@@ -21,7 +23,7 @@ from hostler.dsl.model import Model, load
 from hostler.dsl.namespace import *  # noqa: F403
 from hostler.dsl.numpy import info as _info
 from hostler.dsl.numpy import methods as _methods
-from hostler.dsl.program import trace
+from hostler.dsl.program import parse, trace
 from hostler.dsl.vmap import vmap
 from hostler.ir.errors import (
     ArgumentError,

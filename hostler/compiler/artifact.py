@@ -130,14 +130,20 @@ def check_portable(bytecode: bytes) -> None:
         )
 
 
-def read_contents(path: PathLike, keep: Keep) -> Contents:
-    """A file of any kind, which is told by its first bytes and not by its name."""
+def kind_of(path: PathLike) -> str:
+    """A file's first bytes tell its kind, whatever its name."""
     with files.reading(path) as file:
-        if file.read(2) == b"PK":
+        head = file.read(4)
+    return "bundle" if head[:2] == b"PK" else "bytecode" if head == versions.MAGIC else "text"
+
+
+def read_contents(path: PathLike, keep: Keep) -> Contents:
+    kind = kind_of(path)
+    with files.reading(path) as file:
+        if kind == "bundle":
             return bundle.read(file, keep)
-        file.seek(0)
         data = file.read()
-        if data.startswith(versions.MAGIC):
+        if kind == "bytecode":
             target = versions.readable_version(data)
         elif not data.strip():
             raise ArtifactError("the file is empty")

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from hostler.ir.errors import ArtifactError
+from hostler.ir.errors import ArgumentError, ArtifactError
 
 PathLike = str | os.PathLike[str]
 
@@ -17,7 +18,11 @@ PathLike = str | os.PathLike[str]
 @contextlib.contextmanager
 def reading(path: PathLike) -> Iterator[BinaryIO]:
     """An `ArtifactError` from within the block comes out with the file's name."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"a path is needed, not a {type(path).__name__}")
     try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise ArtifactError("it is not a regular file")
         with open(path, "rb") as file:
             yield file
     except OSError as error:

@@ -17,7 +17,6 @@ from hostler.ir.types import TensorType, show_types
 # On a call that stands in for a composite: that composite's attributes.
 _COMPOSITE = "hostler.composite"
 _PASSES = (
-    "stablehlo-refine-shapes",
     "func.func(stablehlo-canonicalize-dynamism)",
     "func.func(stablehlo-check-shape-assertions)",
     "symbol-dce",
@@ -34,7 +33,9 @@ def fix_sizes(module: Module, input_types: Sequence[TensorType]) -> list[TensorT
     types = ",".join(str(mlir_types.tensor_type(type)) for type in input_types)
     arguments = [f"stablehlo-refine-arguments{{types='{types}'}}"] if types else []
     try:
-        mlir.run_passes(module, [*arguments, *_PASSES])
+        mlir.run_passes(module, [*arguments, "stablehlo-refine-shapes"])
+        _size_bitcasts(module)
+        mlir.run_passes(module, _PASSES)
     except ir.MLIRError as error:
         cause = "".join(str(found.message) for found in error.error_diagnostics[:1])
         cause = re.sub(r"^'[\w.]+' op ", "", cause).partition("\n")[0]
@@ -67,6 +68,15 @@ def fixed_entry(entry: Entry, input_types: Sequence[TensorType]) -> tuple[bytes,
         if entry.signature.is_symbolic or not entry.signature.knows_outputs:
             results = fix_sizes(module, input_types)
         return mlir.serialize(module, mlir.NEWEST_VERSION), results
+
+
+def _size_bitcasts(module: Module) -> None:
+    """Refinement leaves the result of a bitcast that changes the width dynamic."""
+    for op in modules.operations(module):
+        if op.name == "stablehlo.bitcast_convert" and op.operands[0].type.has_static_shape:
+            known, type = op.operands[0].type.shape, op.result.type
+            shape = [*known, *type.shape[len(known) :]][: type.rank]
+            op.result.set_type(ir.RankedTensorType.get(shape, type.element_type))
 
 
 def _separate_calls(module: Module, main: Any) -> None:

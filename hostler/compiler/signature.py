@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from hostler.ir import dims, dtypes, specs
 from hostler.ir.constraints import Constraint
 from hostler.ir.dtypes import DType
+from hostler.ir.errors import ArgumentError
 from hostler.ir.types import TensorType
 
 # A tree as JSON, with a position in the inputs or outputs at each leaf. See docs/bundle-format.md.
@@ -59,6 +60,18 @@ class Signature:
     def knows_outputs(self) -> bool:
         """False for another producer's module, whose dynamic results name no input's size."""
         return set(symbols(self.output_types)) <= set(symbols(self.input_types))
+
+    def with_sizes(self, sizes: Mapping[str, int]) -> Signature:
+        known = [symbol.name for symbol in symbols(self.input_types)]
+        for name in sizes.keys() - set(known):
+            raise ArgumentError(
+                f"there is no size {name}", f"there is {', '.join(known) or 'none'}"
+            )
+        inputs, outputs = (
+            tuple(port._replace(type=port.type.substitute(sizes)) for port in ports)
+            for ports in (self.inputs, self.outputs)
+        )
+        return replace(self, inputs=inputs, outputs=outputs)
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{port.name}: {port.type}" for port in self.inputs)

@@ -95,8 +95,17 @@ class EntryPoint:
             error.without_our_frames()
             raise
 
-    def launcher(self, /, *args: Any, **kwargs: Any) -> Launcher:
-        """What a call with these arguments would run. For hostler's own use."""
+    @user_facing
+    def signature(self, /, **sizes: int) -> dict[str, Any]:
+        """Inputs, outputs, trees and named sizes as in the manifest, with these sizes filled in."""
+        return self._signature.with_sizes(sizes).to_json()
+
+    @user_facing
+    def optimized_hlo(self, /, *args: Any, **kwargs: Any) -> str:
+        """XLA's final program for a call with these arguments, as text. Nothing is run."""
+        return str(self._launcher_of_call(args, kwargs).executable.loaded.get_hlo_text())
+
+    def _launcher_of_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launcher:
         leaves, structure = trees.flatten((args, kwargs))
         with self._compiling:
             return self._launcher([describe_argument(leaves[i])[0] for i in self._order(structure)])

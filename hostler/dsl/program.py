@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from keyword import iskeyword
 from typing import Any
 
+from hostler.compiler import files
 from hostler.dsl import tracing, values
 from hostler.dsl.array import Array
 from hostler.dsl.launch import describe_argument, parameter_for
@@ -16,7 +18,7 @@ from hostler.ir import constraints, ops, symbolic
 from hostler.ir.builder import Captured, emit, emit_all, inline
 from hostler.ir.constraints import Constraint
 from hostler.ir.dims import Size
-from hostler.ir.errors import TraceError
+from hostler.ir.errors import ArgumentError, ParseError, TraceError
 from hostler.ir.graph import Graph, Value
 from hostler.ir.specs import Bounds, parse_type
 from hostler.ir.types import TensorType
@@ -105,6 +107,35 @@ def trace(function: Callable[..., Any], /, *specs: Any, bounds: Bounds | None = 
         graph = rewrite(graph, _without_python_rule)
     parameters = tracing.leaf_names(function, [0] * len(specs), {})
     return Program(graph, large, parameters, argument_tree, traced.result_tree)
+
+
+@user_facing
+def parse(source: str | os.PathLike[str], /, *, filename: str = "<text>") -> Graph:
+    """The graph that `.hir` text describes, given the text or a `Path`. `str(graph)` is such text.
+
+    `filename` stands for the text in messages and source locations.
+    """
+    from hostler.grammar.parser import parse_graph
+
+    if isinstance(source, os.PathLike):
+        filename, source = os.fspath(source), _read_text(source)
+    if not isinstance(source, str):
+        raise ArgumentError(f"parse takes text or a Path, not a {type(source).__name__}")
+    graph = parse_graph(source, filename)
+    outputs = tuple(range(len(graph.outputs)))
+    _, arguments = trees.flatten(tuple(range(len(graph.inputs))))
+    _, results = trees.flatten(outputs[0] if len(outputs) == 1 else outputs)
+    return Program(graph, (), [value.name or "" for value in graph.inputs], arguments, results)
+
+
+def _read_text(path: os.PathLike[str]) -> str:
+    with files.reading(path) as file:
+        data = file.read()
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ParseError(f"{path}:{line}: expected text in UTF-8", "save it as UTF-8") from None
 
 
 def as_function(function: Callable[..., Any] | Graph) -> Callable[..., Any]:

@@ -178,3 +178,14 @@ class Graph:
         from hostler.ir.printer import print_graph
 
         return print_graph(self)
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's DOT language."""
+        from hostler.ir.drawing import to_dot
+
+        return to_dot(self)
+
+    def _repr_html_(self) -> str:
+        from hostler.ir.drawing import to_html
+
+        return to_html(self)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import keyword
 import operator
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -44,6 +46,12 @@ def parse_size(text: str, bounds: Bounds | None = None) -> Size:
     if len(sizes) != 1:
         raise ParseError(f"{text[:80]!r} is not a size")
     return sizes[0]
+
+
+def is_size_name(name: str) -> bool:
+    """Whether a spec, which is read as Python, can hold the name."""
+    is_normal = unicodedata.is_normalized("NFKC", name)
+    return name.isidentifier() and is_normal and not keyword.iskeyword(name)
 
 
 def named_size(name: str, bounds: Bounds | None) -> Size:

@@ -29,6 +29,19 @@ def own_nodes(graph: Graph) -> Iterator[Node]:
                 seen.update(map(id, node.op.regions))
 
 
+def node_symbols(node: Node) -> Iterator[dims.Symbol]:
+    """The named sizes in a node's attributes and results, but not within its regions."""
+    pending: list[Any] = [*node.op.attributes.values(), *(x.type for x in node.results)]
+    while pending:
+        held = pending.pop()
+        if isinstance(held, Dim):
+            yield from dims.symbols_of(held)
+        elif isinstance(held, tuple):
+            pending += held
+        elif isinstance(held, TensorType) and not held.is_static:
+            pending += held.shape
+
+
 def constraints_of(graph: Graph) -> tuple[Constraint, ...]:
     """What the type rules assumed of sizes that only a call can tell."""
     if all(type.is_static for type in graph.input_types):
@@ -70,7 +83,9 @@ def with_sizes(graph: Graph, sizes: Mapping[str, Size]) -> Graph:
             return held.substitute(sizes)
         if isinstance(held, Graph):
             return with_sizes(held, sizes)
-        return tuple(map(substitute, held)) if type(held) is tuple else held
+        if isinstance(held, tuple):
+            return getattr(held, "_make", tuple)(map(substitute, held))
+        return held
 
     def visit(node: Node, operands: list[Value]) -> list[Value]:
         op = node.op

@@ -52,7 +52,10 @@ def _broadcast(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
 
 @LOWERINGS.rule(ops.Bitcast)
 def _bitcast(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
-    return stablehlo.bitcast_convert(scope.result_type(node), x)
+    bits, result = stablehlo.bitcast_convert(scope.result_type(node), x), node.results[0].type
+    # Refinement cannot follow a size through a change of width, so the shape is stated again.
+    stated = result.is_static or result.rank == node.operands[0].rank
+    return bits if stated else scope.reshape(bits, result)
 
 
 @LOWERINGS.rule(ops.Reshape)

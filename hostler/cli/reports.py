@@ -1,0 +1,68 @@
+"""`hl.describe`'s facts, for people."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.filesize import decimal
+
+_KINDS = {
+    "bundle": "a bundle",
+    "bytecode": "StableHLO bytecode",
+    "text": "StableHLO text",
+    "artifact": "a source program",
+}
+
+
+def printable(text: str) -> str:
+    """A name from a file must not move the terminal's cursor or change its colours."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def table(rows: Iterable[Sequence[Any]], indent: str = "  ") -> Iterator[str]:
+    cells = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        yield (indent + "  ".join(map(str.ljust, row, widths))).rstrip()
+
+
+def versions(facts: Mapping[str, Any]) -> str:
+    written = f"written as StableHLO {facts['target']}; " if facts["target"] else ""
+    return f"{written}the oldest version it could target is {facts['oldest_target']}"
+
+
+def inspection(name: str, facts: Mapping[str, Any]) -> Iterator[str]:
+    form = f" of format version {facts['format_version']}" if facts["format_version"] else ""
+    size = "" if facts["bytes"] is None else f", {decimal(facts['bytes'])}"
+    yield f"{name}: {_KINDS[facts['kind']]}{form}{size}"
+    yield versions(facts)
+    yield "\nentry points"
+    for entry, held in facts["entry_points"].items():
+        yield f"  {entry}{held.get('signature') or ': ' + held['unsupported']}"
+        for size, ends in held.get("sizes", {}).items():
+            if ends["min"] or ends["max"] is not None:
+                top = "" if ends["max"] is None else f" <= {ends['max']}"
+                yield f"    where {ends['min']} <= {size}{top}"
+        for need in held.get("constraints", ()):
+            yield f"    where {need['small']} <= {need['large']}, for {need['reason']}"
+    weights = facts["weights"]
+    yield f"\nweights: {len(weights)}, {decimal(sum(w['bytes'] for w in weights.values()))}"
+    yield from table(
+        (key, f"{w['dtype']}[{','.join(map(str, w['shape']))}]", decimal(w["bytes"]))
+        for key, w in weights.items()
+    )
+    yield f"\nops: {sum(facts['ops'].values())}"
+    yield from table(facts["ops"].items())
+    yield f"\ncomposites: {sum(held['count'] for held in facts['composites'])}"
+    yield from table(
+        (c["name"], f"version {c['version']}", c["count"]) for c in facts["composites"]
+    )
+    if facts["custom_calls"]:
+        yield f"\ncustom calls, which are not portable: {', '.join(facts['custom_calls'])}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.1f} us"
+    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"
