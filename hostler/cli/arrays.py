@@ -88,7 +88,7 @@ def write_results(path: Path, results: Mapping[str, Any]) -> None:
     try:
         with open(partial, "xb") as file:
             if suffix == ".npy":
-                np.save(file, *arrays.values())
+                np.save(file, next(iter(arrays.values())))
             elif suffix == ".npz":
                 np.savez(file, **arrays)  # type: ignore[arg-type]
             else:

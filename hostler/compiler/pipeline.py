@@ -83,6 +83,6 @@ def _newest_feature(graph: Graph, needed: str) -> tuple[str, Location | None]:
         for message, location in failure.diagnostics:
             if op := re.search(r"'vhlo\.(\w+)_v[0-9]+'", message):
                 nodes = (n for n in graph.walk() if f"{n.location}:0)" in location.replace('"', ""))
-                node = next(nodes, None)
-                return f"the op stablehlo.{op[1]}", node and node.location
+                first = next(nodes, None)
+                return f"the op stablehlo.{op[1]}", first.location if first else None
     return "the program", None

@@ -82,7 +82,7 @@ def _size_bitcasts(module: Module) -> None:
 def _separate_calls(module: Module, main: Any) -> None:
     """Refinement takes no composite, and refines a function for one set of argument types."""
     originals = modules.functions(module)
-    pending, count = [(main, ("main",))], 0
+    pending, count = [(main, ["main"])], 0
     while pending:
         caller, chain = pending.pop()
         for op in [op for op in modules.operations(caller) if op.name in modules.CALLEE]:
@@ -98,7 +98,7 @@ def _separate_calls(module: Module, main: Any) -> None:
             op.attributes[attribute] = ir.FlatSymbolRefAttr.get(symbol)
             if op.name != "func.call":
                 _call_in_place_of(op, copy, symbol)
-            pending.append((copy, (*chain, name)))
+            pending.append((copy, [*chain, name]))
     mlir.run_passes(module, ["symbol-dce"])
 
 

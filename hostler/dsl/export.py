@@ -16,9 +16,8 @@ from hostler.dsl import program, tracing, values, weight_names
 from hostler.dsl.staging import user_facing
 from hostler.dsl.tracing import Traced, Weak
 from hostler.ir import symbolic, verifier
-from hostler.ir.builder import Captured
 from hostler.ir.errors import ArgumentError
-from hostler.ir.graph import Graph
+from hostler.ir.graph import Graph, Value
 from hostler.ir.specs import Bounds
 from hostler.runtime import outlines, trees
 from hostler.transforms.expand import prepare
@@ -107,11 +106,11 @@ def _signature(
 
 def _weights(
     functions: Sequence[Any], captures: Sequence[Any]
-) -> tuple[dict[str, Any], dict[Captured, str]]:
+) -> tuple[dict[str, Any], dict[Value, str]]:
     """Each distinct array by name, and the name that each capture has."""
     found = weight_names.find_names(functions, [capture.source for capture in captures])
     weights: dict[str, Any] = {}
-    names: dict[Captured, str] = {}
+    names: dict[Value, str] = {}
     by_source: dict[int, str] = {}
     unnamed = 0
     for capture in captures:

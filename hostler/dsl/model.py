@@ -238,7 +238,9 @@ class Model:
 
     @property
     def weights(self) -> Mapping[str, Array]:
-        return MappingProxyType(self._weights.arrays)
+        """Each weight by name. Assigning into one does not change the model."""
+        held = self._weights.arrays.items()
+        return MappingProxyType({name: Array(x._data, x._placed) for name, x in held})
 
     def __getitem__(self, name: str) -> EntryPoint:
         if name not in self._functions:

@@ -18,7 +18,8 @@ MAX_VISITS = 200_000
 
 def find_names(roots: Iterable[Any], arrays: Iterable[Any]) -> dict[int, str]:
     """The shortest path from a function to each array that it can reach, by the array's id."""
-    wanted, names = {id(array) for array in arrays}, {}
+    wanted = {id(array) for array in arrays}
+    names: dict[int, str] = {}
     pending = collections.deque(("", root) for root in roots)
     # Holding each object keeps its id from being used again.
     seen: dict[int, Any] = {}

@@ -223,7 +223,7 @@ class _Scope:
         return self.emit(name, op, operands)
 
     def op(self, name: Syntax, settings: Sequence[Sequence[Syntax]]) -> ops.Op:
-        op_class = ops.OPS.get(name.parts)
+        op_class: Any = ops.OPS.get(name.parts)
         if op_class is None:
             notes = suggestion(name.parts, [*ops.OPS, *self.file.defined])
             message = f"expected an op or an earlier def, and found {name.parts}"

@@ -130,12 +130,12 @@ def bind_checked(
     for small, large, reason in needs:
         low_side, high_side = dims.substitute(small, values), dims.substitute(large, values)
         if not fits(low_side, high_side):
-            first, *rest = sources(small, large) or [None]
-            subject = has(first.argument, first.axis) if first else "no arguments fit"
+            found = sources(small, large)
+            subject = has(found[0].argument, found[0].axis) if found else "no arguments fit"
             raise ShapeError(
                 f"{subject}, and the program needs {small} <= {large}: "
                 f"{low_side} is more than {high_side}",
-                *explain([solution for solution in rest if solution]),
+                *explain(found[1:]),
                 *([f"it is needed by {reason}"] if reason else []),
             )
     return values

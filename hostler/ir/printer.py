@@ -120,7 +120,7 @@ def _bound(symbol: Symbol) -> str:
 
 def stated_attributes(op: ops.Op) -> list[tuple[str, Any]]:
     """The attributes that differ from their defaults. A Python function has no text."""
-    fields = dataclasses.fields(op) if dataclasses.is_dataclass(op) else ()
+    fields: Any = dataclasses.fields(op) if dataclasses.is_dataclass(op) else ()
     listed = ((field, getattr(op, field.name)) for field in fields)
     return [
         (field.name, held)

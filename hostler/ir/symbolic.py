@@ -20,7 +20,7 @@ _SELF_CONTAINED = (ops.Composite,)
 
 def own_nodes(graph: Graph) -> Iterator[Node]:
     """Every node, here or in a region, whose sizes are this graph's."""
-    pending, seen = [graph], set()
+    pending, seen = [graph], {id(graph)}
     while pending:
         for node in pending.pop().nodes:
             yield node
