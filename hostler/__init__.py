@@ -2,7 +2,6 @@
 
 from hostler.compiler.artifact import Artifact
 from hostler.compiler.summary import describe
-from hostler.dsl import methods as _methods
 from hostler.dsl import ops, tree
 from hostler.dsl.array import Array
 from hostler.dsl.autodiff import (
