@@ -281,7 +281,7 @@ def to_int(x: Any, role: str) -> int:
 
 def to_list(items: Any, role: str) -> list[Any]:
     """The items of a sequence, or the rows of an array."""
-    if not (isinstance(items, tuple | list | range) or getattr(items, "ndim", 0)):
+    if not isinstance(items, tuple | list | range) and getattr(items, "ndim", 0) == 0:
         raise DTypeError(f"{role} must be a sequence, not {reprlib.repr(items)}")
     return list(items)
 
