@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
+
+from hostler.compiler.lowering import complex_edges
 from hostler.compiler.lowering.arithmetic import direct, formula
 from hostler.compiler.lowering.scope import LOWERINGS, Scope
 from hostler.compiler.mlir import MlirValue
 from hostler.ir import build, dtypes, ops
 from hostler.ir.builder import emit
 from hostler.ir.graph import Node, Value
+from hostler.ir.table import Rule
 
 
 @LOWERINGS.rule(ops.Log1p)
@@ -50,26 +54,6 @@ def _power_by_squaring(base: Value, exponent: Value) -> Value:
     return build.select((exponent >= 0) | build.equal(build.absolute(base), 1), result, 0)
 
 
-@LOWERINGS.rule(ops.Sqrt, ops.Asin, ops.Acos, ops.Acosh, ops.Asinh)
-def _with_branch_cut(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
-    """On a cut the sign of a zero picks the side, and XLA takes every zero as positive."""
-    result = (direct if isinstance(node.op, ops.Sqrt) else formula)(scope, node, x)
-    if node.results[0].dtype not in dtypes.COMPLEX:
-        return result
-    axis = 0 if isinstance(node.op, ops.Asinh) else 1
-
-    def on_its_side(z: Value, w: Value) -> Value:
-        given, parts = (build.real, build.imag)[axis](z), [build.real(w), build.imag(w)]
-        negative = build.bitcast(given, dtypes.integer_of_width(given.dtype, signed=True)) < 0
-        # That part of the result has the operand's sign, or for acos the opposite one.
-        size = build.absolute(parts[axis])
-        signs = (size, -size) if isinstance(node.op, ops.Acos) else (-size, size)
-        parts[axis] = build.select(negative, *signs)
-        return build.make_complex(*parts)
-
-    return scope.compose(on_its_side, node, [*node.operands, *node.results], x, result)
-
-
 @LOWERINGS.rule(ops.Sin, ops.Sinh)
 def _sine(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
     """Of a complex number XLA takes a difference of exponentials, which cancels near 0."""
@@ -84,3 +68,18 @@ def _sine(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
         return build.make_complex(even, odd) if circular else build.make_complex(odd, even)
 
     return scope.compose(by_parts, node, node.operands, x)
+
+
+def _at_complex_edges(plain: Rule, scope: Scope, node: Node, x: MlirValue) -> MlirValue:
+    if node.operands[0].dtype not in dtypes.COMPLEX:
+        return plain(scope, node, x)
+    values = [*node.operands, *node.results]
+    if isinstance(node.op, ops.Abs):
+        return scope.compose(complex_edges.mended_magnitude, node, values, x, plain(scope, node, x))
+    edges = complex_edges.EDGES[type(node.op)]
+    folded = scope.compose(partial(complex_edges.reflected, edges), node, node.operands, x)
+    return scope.compose(partial(complex_edges.mended, edges), node, values, x, plain(scope, node, folded))
+
+
+# Last, since this goes around the rules above.
+LOWERINGS.update({op: partial(_at_complex_edges, LOWERINGS[op]) for op in (ops.Abs, *complex_edges.EDGES)})

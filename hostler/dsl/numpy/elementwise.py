@@ -10,7 +10,7 @@ from typing import Any
 
 from hostler.dsl import values
 from hostler.dsl.array import Array, ArrayLike
-from hostler.dsl.numpy import complex_edges, formulas
+from hostler.dsl.numpy import formulas
 from hostler.dsl.numpy.arguments import holds_kind, type_of
 from hostler.dsl.staging import operation, user_facing
 from hostler.dsl.values import promote, to_size, to_value
@@ -34,9 +34,7 @@ def _named(function: Callable[..., Value], name: str, doc: str) -> Callable[...,
 
 
 def _unary(name: str, formula: Formula, doc: str, inexact: bool = True) -> Unary:
-    apply = (
-        functools.partial(complex_edges.apply, formula) if isinstance(formula, ops.Op) else formula
-    )
+    apply = functools.partial(emit, formula) if isinstance(formula, ops.Op) else formula
 
     def function(x: ArrayLike, /) -> Value:
         return apply(*promote(x, inexact=inexact))
@@ -68,18 +66,8 @@ def _or_on_bools(op: ops.Op, on_bools: ops.Op) -> Callable[..., Value]:
     return lambda x, y: emit(on_bools if x.dtype == dtypes.bool_ else op, x, y)
 
 
-def _logarithm(base: int) -> Callable[[Value], Value]:
-    def formula(x: Value) -> Value:
-        wide = formulas.widened(x)
-        return build.convert(
-            formulas.logarithm(wide, complex_edges.apply(ops.Log(), wide), base), x.dtype
-        )
-
-    return formula
-
-
 def _magnitude(x: Value) -> Value:
-    return x if x.dtype == dtypes.bool_ else complex_edges.apply(ops.Abs(), x)
+    return x if x.dtype == dtypes.bool_ else build.absolute(x)
 
 
 abs = _unary("abs", _magnitude, "The magnitude.", inexact=False)
@@ -109,8 +97,8 @@ exp2 = _unary("exp2", lambda x: build.power(2, x), "2 to the power x.")
 expm1 = _unary("expm1", ops.Expm1(), "`exp(x) - 1`, exact near 0.")
 log = _unary("log", ops.Log(), "The natural logarithm.")
 log1p = _unary("log1p", ops.Log1p(), "`log(1 + x)`, exact near 0.")
-log2 = _unary("log2", _logarithm(2), "The logarithm to base 2.")
-log10 = _unary("log10", _logarithm(10), "The logarithm to base 10.")
+log2 = _unary("log2", lambda x: formulas.logarithm(x, 2), "The logarithm to base 2.")
+log10 = _unary("log10", lambda x: formulas.logarithm(x, 10), "The logarithm to base 10.")
 sqrt = _unary("sqrt", ops.Sqrt(), "The principal square root.")
 rsqrt = _unary("rsqrt", ops.Rsqrt(), "`1 / sqrt(x)`.")
 sin = _unary("sin", ops.Sin(), "The sine of radians.")

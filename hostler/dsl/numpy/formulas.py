@@ -130,9 +130,11 @@ def nextafter(x: Value, y: Value) -> Value:
     return select(is_nan(x) | is_nan(y), math.nan, result)
 
 
-def logarithm(x: Value, natural: Value, base: int) -> Value:
-    """`natural`, the log of x, in another base. It is exact where x is a power of that."""
-    result = by_parts(lambda part: part / math.log(base), natural)
+def logarithm(x: Value, base: int) -> Value:
+    """Exact where x is a power of the base."""
+    if (wide := widened(x)) is not x:
+        return build.convert(logarithm(wide, base), x.dtype)
+    result = by_parts(lambda part: part / math.log(base), build.log(x))
     if x.dtype in dtypes.COMPLEX:
         return result
     whole = emit(ops.Round(), stop_gradient(result))

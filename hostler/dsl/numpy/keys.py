@@ -69,7 +69,7 @@ def span_of(item: slice, size: Size) -> tuple[Size, Span, Assumed]:
     """Where a slice starts in an axis, what it covers, and what that assumes of symbolic sizes.
 
     Int bounds are cut to the axis, as in Python. A symbolic bound is assumed to lie within it,
-    so that `table[:n]` has the size n.
+    so that `table[:n]` has the size n. So is a slice of one element, so that `x[-1:]` broadcasts.
     """
     assumed: Assumed = []
     step = 1 if item.step is None else int(values.to_size(item.step))
@@ -84,7 +84,7 @@ def span_of(item: slice, size: Size) -> tuple[Size, Span, Assumed]:
         extent = max(high - low, 0)
         return low, Span(extent, max(-extent, min(step, extent)) or 1), assumed
     for bound, pair in ((first, (0, low)), (last, (high, size))):
-        if isinstance(bound, Dim) and fits(*pair):
+        if (isinstance(bound, Dim) or high - low == 1) and fits(*pair):
             assumed.append(pair)
     low = low if (0, low) in assumed else dims.max_size(low, 0)
     high = high if (high, size) in assumed else dims.min_size(high, size)
