@@ -105,7 +105,7 @@ class Artifact:
                 entry.refusal or "the sizes of its results are not known",
                 "save it as .mlirbc",
             )
-        if entry.function == "main" and versions.readable_version(entry.bytecode) == self.target:
+        if not entry.self_contained:
             return entry
         return Entry(mlir.serialize(modules.open_entry(entry), self.target), entry.signature)
 
@@ -149,7 +149,10 @@ def read_contents(path: PathLike, keep: Keep) -> Contents:
             raise ArtifactError("the file is empty")
         else:
             target, data = None, _as_source(data, Path(path).suffix.lower())
-        return Contents(foreign.entries(quarantine.rewritten(data)), {}, target)
+        bytecode = quarantine.rewritten(data)
+        # A module with no public function has nothing to call, and can still be looked into.
+        nothing = Entry(bytecode, None, "main", "the module has no public function", True)
+        return Contents(foreign.entries(bytecode) or {"main": nothing}, {}, target)
 
 
 def _as_source(data: bytes, suffix: str) -> bytes:

@@ -5,16 +5,12 @@ from __future__ import annotations
 import re
 
 from hostler.compiler import mlir, modules, pipeline
-from hostler.compiler.mlir import Module, ir
+from hostler.compiler.mlir import Module
 from hostler.compiler.signature import Entry
 from hostler.compiler.versions import MAGIC
 from hostler.ir.errors import ArtifactError
 
 __all__ = ["MAGIC", "entries", "reading_error", "to_portable"]
-
-# What producers say about placement, layout and donation. The caller decides those here.
-_HINTS = ("sdy.sharding", "mhlo.sharding", "mhlo.layout_mode", "mhlo.memory_kind")
-_HINTS += ("tf.aliasing_output", "jax.buffer_donor")  # type: ignore[assignment]
 
 
 def to_portable(data: bytes) -> bytes:
@@ -33,6 +29,7 @@ def to_portable(data: bytes) -> bytes:
 
 
 def _drop_hints(module: Module) -> None:
+    """Producers say where arrays lie, in what layout, and which are donated. Here callers do."""
     if "mhlo.num_partitions" in module.operation.attributes:
         del module.operation.attributes["mhlo.num_partitions"]
     for op in list(modules.operations(module)):
@@ -43,21 +40,14 @@ def _drop_hints(module: Module) -> None:
         elif "sdy.sharding" in op.attributes:
             del op.attributes["sdy.sharding"]
     for function in modules.functions(module).values():
-        for which in ("arg_attrs", "res_attrs"):
-            if which in function.attributes:
-                kept = [
-                    ir.DictAttr.get({name: x for name, x in held.items() if name not in _HINTS})
-                    for held in modules.attributes_of(function, which)
-                ]
-                function.attributes[which] = ir.ArrayAttr.get(kept)
+        for name in mlir.attributes(function):
+            if name in ("arg_attrs", "res_attrs") or ("." in name and name != modules.SIGNATURE):
+                del function.attributes[name]
 
 
 def entries(bytecode: bytes) -> dict[str, Entry]:
     with mlir.context():
-        found = modules.entries(mlir.deserialize(bytecode), bytecode)
-    if not found:
-        raise ArtifactError("it holds no public function")
-    return found
+        return modules.entries(mlir.deserialize(bytecode), bytecode)
 
 
 def reading_error(failure: mlir.MlirFailure, text: bytes | None) -> ArtifactError:

@@ -110,9 +110,8 @@ def deserialize(bytecode: bytes) -> Module:
 
 def parse(data: bytes) -> Module:
     """Text or bytecode as it is, in whichever dialects. It is as unsafe as `deserialize`."""
-    if b"vhlo" in data:
-        # The bindings load the versioned dialect only by using it.
-        deserialize(serialize(ir.Module.create(), NEWEST_VERSION))
+    # The bindings load the vhlo and quant dialects only for a pass that uses them.
+    run_passes(ir.Module.create(), ["vhlo-legalize-to-stablehlo"])
     return ir.Module.parse(data)
 
 

@@ -97,6 +97,8 @@ def open_entry(entry: Entry) -> Module:
         rename(module, {"main": unused_name("main", held), entry.function: "main"})
     for name, function in held.items():
         set_text(function, "sym_visibility", "public" if name == entry.function else "private")
+        if SIGNATURE in function.attributes:
+            del function.attributes[SIGNATURE]
     mlir.run_passes(module, ["symbol-dce"])
     return module
 
@@ -142,9 +144,10 @@ def entries(module: Module, bytecode: bytes) -> dict[str, Entry]:
             continue
         if name == "main" or text_of(function, "sym_visibility") in ("", "public"):
             try:
-                found[name] = Entry(bytecode, _signature(name, function), name)
+                found[name] = Entry(bytecode, _signature(name, function), name, self_contained=True)
             except mlir_types.Unsupported as error:
-                found[name] = Entry(bytecode, None, name, f"hostler has no array of type {error}")
+                refusal = f"hostler has no array of type {error}"
+                found[name] = Entry(bytecode, None, name, refusal, self_contained=True)
     return found
 
 

@@ -192,3 +192,5 @@ class Entry:
     signature: Signature | None
     function: str = "main"
     refusal: str = ""
+    # It is from a `.mlir` or `.mlirbc` file, whose one module holds all the entry points.
+    self_contained: bool = False

@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from hostler.compiler import mlir_types, modules
+from hostler.compiler import mlir, mlir_types, modules
 from hostler.compiler.mlir import Module, ir, stablehlo
 from hostler.compiler.signature import Entry
 from hostler.compiler.tensor_file import HostArray
@@ -17,13 +17,14 @@ def standalone_module(
     entries: Mapping[str, Entry], weights: Mapping[str, HostArray] | None
 ) -> Module:
     """In the current context. With no `weights`, they stay trailing arguments."""
+    first = next(iter(entries.values()))
+    if first.self_contained:
+        return mlir.deserialize(first.bytecode)
     joined = ir.Module.create()
     # Helpers get dotted names, so entry points with dots go first and keep theirs.
     for name, entry in sorted(entries.items(), key=lambda item: -item[0].count(".")):
         module = modules.open_entry(entry)
-        function = modules.functions(module)["main"]
-        if entry.signature is not None and entry.signature.knows_outputs:
-            _label(function, entry, weights)
+        _label(modules.functions(module)["main"], entry, weights)
         if list(entries) == ["main"]:
             return module
         modules.link(joined, module, name)

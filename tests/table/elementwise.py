@@ -82,7 +82,8 @@ UNARY = [
     _op("atanh", np.arctanh, INEXACT, UNIT),
     _op("erf", special.erf, FLOAT, ANY),
     _op("erfc", special.erfc, FLOAT, ANY),
-    _op("erf_inv", special.erfinv, FLOAT, UNIT),
+    # In float64 the polynomial of CHLO is off by up to 11 epsilons on this range.
+    _op("erf_inv", special.erfinv, FLOAT, UNIT, tolerance=12),
 ]
 
 COUNT = Arg(low=0, high=7)

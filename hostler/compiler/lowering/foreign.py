@@ -24,7 +24,5 @@ def _call_module(scope: Scope, node: Node, *operands: MlirValue) -> list[MlirVal
     name = "module." + re.sub(r"[^A-Za-z0-9_]", "_", op.function)
     callee = modules.link(scope.unit.module, mlir.deserialize(op.bytecode), name)
     modules.set_text(callee, "sym_visibility", "private")
-    if modules.SIGNATURE in callee.attributes:
-        del callee.attributes[modules.SIGNATURE]
     call = func.CallOp(callee, list(map(_cast, operands, callee.type.inputs)))
     return list(map(_cast, call.results, scope.result_types(node)))
