@@ -105,7 +105,6 @@ from hostler.dsl.numpy.elementwise import (
     tan,
     tanh,
     trunc,
-    where,
 )
 from hostler.dsl.numpy.info import can_cast, finfo, iinfo, isdtype, ndim, result_type, shape
 from hostler.dsl.numpy.joining import (
@@ -185,7 +184,9 @@ from hostler.dsl.numpy.scans import (
     diff,
 )
 from hostler.dsl.numpy.sets import (
+    argwhere,
     bincount,
+    flatnonzero,
     isin,
     nonzero,
     repeat,
@@ -194,6 +195,8 @@ from hostler.dsl.numpy.sets import (
     unique_counts,
     unique_inverse,
     unique_values,
+    unravel_index,
+    where,
 )
 from hostler.dsl.numpy.sorting import argsort, interp, median, quantile, searchsorted, sort, top_k
 from hostler.dsl.numpy.taking import index_add, index_select, scatter_add, take, take_along_axis

@@ -15,6 +15,7 @@ import numpy as np
 from hostler.dsl import tracing, values
 from hostler.dsl.array import Array
 from hostler.dsl.launch import Launcher, describe_argument, launcher_for, parameter_for
+from hostler.ir import dtypes
 from hostler.ir.builder import state
 from hostler.ir.errors import Error, TraceError
 from hostler.ir.graph import Value
@@ -27,6 +28,7 @@ T = TypeVar("T")
 MAX_EAGER_PROGRAMS = 2048
 _eager: OrderedDict[Hashable, Launcher] = OrderedDict()
 _eager_lock = threading.Lock()
+_DOUBLED = {dtypes.float32: dtypes.float64, dtypes.complex64: dtypes.complex128}
 
 
 def user_facing(function: Callable[P, T]) -> Callable[P, T]:
@@ -108,7 +110,7 @@ def operation(function: Callable[P, Any]) -> Callable[P, Any]:
                 static.append((slot, freeze(argument)))
                 continue
             slots.append(slot)
-            dynamic.append(_eager_operand(argument, takes_one))
+            dynamic.append(_eager_operand(argument, takes_one, given))
         leaves, structure = trees.flatten(dynamic)
         described = [describe_argument(leaf) for leaf in leaves]
         sources = [source for source, _ in described]
@@ -155,12 +157,21 @@ def _fits_no_buffer(argument: Any) -> bool:
     return isinstance(argument, str) or (type(argument) is int and not -(2**63) <= argument < 2**64)
 
 
-def _eager_operand(argument: Any, takes_one: bool) -> Any:
+def _eager_operand(argument: Any, takes_one: bool, given: dict[Any, Any]) -> Any:
     if not isinstance(argument, list | tuple):
         return argument
-    if takes_one:
-        return values.host_array(argument)
-    return [_eager_operand(item, True) for item in argument]
+    if not takes_one:
+        return [_eager_operand(item, True, given) for item in argument]
+    array = values.host_array(argument)
+    # As in a trace, Python floats that meet float64 must not be rounded to float32 on the way.
+    if array.dtype in _DOUBLED and any(map(_is_double, values.elements(list(given.values())))):
+        return values.host_array(argument, _DOUBLED[array.dtype])
+    return array
+
+
+def _is_double(x: Any) -> bool:
+    dtype = getattr(x, "dtype", x)
+    return isinstance(dtype, np.dtype) and dtype in _DOUBLED.values()
 
 
 def staged(function: Callable[P, T]) -> Callable[P, T]:

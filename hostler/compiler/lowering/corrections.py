@@ -78,8 +78,11 @@ def _at_complex_edges(plain: Rule, scope: Scope, node: Node, x: MlirValue) -> Ml
         return scope.compose(complex_edges.mended_magnitude, node, values, x, plain(scope, node, x))
     edges = complex_edges.EDGES[type(node.op)]
     folded = scope.compose(partial(complex_edges.reflected, edges), node, node.operands, x)
-    return scope.compose(partial(complex_edges.mended, edges), node, values, x, plain(scope, node, folded))
+    return scope.compose(
+        partial(complex_edges.mended, edges), node, values, x, plain(scope, node, folded)
+    )
 
 
 # Last, since this goes around the rules above.
-LOWERINGS.update({op: partial(_at_complex_edges, LOWERINGS[op]) for op in (ops.Abs, *complex_edges.EDGES)})
+_WITH_EDGES: list[type[ops.Op]] = [ops.Abs, *complex_edges.EDGES]
+LOWERINGS.update({op: partial(_at_complex_edges, LOWERINGS[op]) for op in _WITH_EDGES})

@@ -69,6 +69,11 @@ def is_weak(x: Any) -> bool:
     return type(x) in values.PYTHON_SCALARS or isinstance(x, WeakScalar | Dim)
 
 
+def has_items(x: Any) -> bool:
+    """Whether x is a sequence or an array with axes, and not one number."""
+    return isinstance(x, list | tuple | range) or getattr(x, "ndim", 0) > 0
+
+
 def holds_kind(dtype: DType, x: Any) -> bool:
     """Whether x is no further along bool, integer, float, complex than `dtype`."""
     other = promotion.settle(values.kind_of(x))

@@ -11,7 +11,14 @@ import numpy as np
 
 from hostler.dsl import promotion, values
 from hostler.dsl.array import Array, ArrayLike
-from hostler.dsl.numpy.arguments import check_choice, flattened, is_weak, optional_dtype, type_of
+from hostler.dsl.numpy.arguments import (
+    check_choice,
+    flattened,
+    is_weak,
+    known_for_size,
+    optional_dtype,
+    type_of,
+)
 from hostler.dsl.staging import operation, user_facing
 from hostler.dsl.values import to_shape, to_size, to_value
 from hostler.ir import build, dims, dtypes
@@ -165,7 +172,10 @@ def _iota(count: Size, dtype: DType, device: DeviceLike) -> Value:
 
 
 def _bound_of_range(x: Any) -> Any:
-    bound = x.item() if isinstance(x, Array | np.ndarray | np.generic) else x
+    if isinstance(x, Array):
+        hints = "for a traced start, write start + hl.arange(length)", "or use static_argnames"
+        x = known_for_size(x, "arange", *hints)
+    bound = x.item() if isinstance(x, np.ndarray | np.generic) and x.size == 1 else x
     if not isinstance(bound, int | float | Dim):
         raise DTypeError(f"arange takes real numbers, not {x!r}")
     return bound

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hostler.dsl.array import Array, ArrayLike
+from hostler.dsl.numpy.arguments import has_items
 from hostler.dsl.numpy.manipulation import diagonal_of
 from hostler.dsl.numpy.products import contract
 from hostler.dsl.staging import operation, user_facing
@@ -128,6 +129,8 @@ def _einsum(subscripts: str, operands: Sequence[ArrayLike]) -> Value:
 
 
 def _spelled(labels: Sequence[Any]) -> str:
+    if not has_items(labels) or not all(n is Ellipsis or 0 <= to_size(n) < 2**14 for n in labels):
+        raise ArgumentError(f"einsum labels axes with a list of small ints from 0, not {labels!r}")
     # A long run of code points that are all letters, in the order of the numbers.
     return "".join("..." if n is Ellipsis else chr(0x4E00 + int(to_size(n))) for n in labels)
 

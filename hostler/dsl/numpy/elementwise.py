@@ -126,7 +126,7 @@ multiply = _binary("multiply", _or_on_bools(ops.Mul(), ops.And()), "`x1 * x2`.")
 divide = _binary("divide", ops.Div(), "`x1 / x2`. Integers give float32.", inexact=True)
 floor_divide = _binary("floor_divide", formulas.floor_divide, "`x1 // x2`. An integer by 0 is 0.")
 remainder = _binary("remainder", formulas.remainder, "`x1 % x2`, with the sign of x2.")
-fmod = _binary("fmod", ops.Rem(), "The remainder with the sign of x1.")
+fmod = _binary("fmod", formulas.fmod, "The remainder with the sign of x1.")
 _power = _binary("pow", ops.Pow(), "`x1 ** x2`.")
 minimum = _binary("minimum", ops.Min(), "The smaller, or NaN if either is.")
 maximum = _binary("maximum", ops.Max(), "The larger, or NaN if either is.")
@@ -216,8 +216,8 @@ def clip(x: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = 
 
 
 @operation
-def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Value:
-    """x1 where the condition holds, and x2 elsewhere."""
+def select(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Value:
+    """`where`, with its three arguments."""
     operands = to_value(condition, dtypes.bool_), *promote(x1, x2)
     return emit(ops.Select(), *build.broadcast_together(*operands, operation="where"))
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.numpy import formulas, manipulation
-from hostler.dsl.numpy.arguments import Axis, check_choice
+from hostler.dsl.numpy.arguments import Axis, check_choice, has_items
 from hostler.dsl.staging import operation
 from hostler.dsl.values import promote, to_axes, to_shape, to_size, to_value
 from hostler.ir import build, dtypes, ops
@@ -81,6 +81,8 @@ def _lengths(name: str, x: Value, axes: Sequence[int], sizes: Sizes, halved: boo
 
 def _transform(name: str, kind: str, x: ArrayLike, sizes: Sizes, axes: Axis, norm: Norm) -> Value:
     check_choice(norm, (None, "backward", "ortho", "forward"), f"the norm of {name}")
+    if sizes is not None and not has_items(sizes):
+        raise ShapeError(f"{name} takes a sequence of sizes, not {sizes!r}")
     value = formulas.widened(promote(x, inexact=True)[0])
     if kind == "rfft":
         formulas.check_real(name, value)

@@ -74,11 +74,15 @@ def _rounded_up(rest: Value, divisor: Value) -> Value:
     return not_equal(rest, 0) & ((rest < 0) ^ (divisor < 0))
 
 
+def fmod(x: Value, y: Value) -> Value:
+    return select(equal(y, 0), 0, build.rem(x, y)) if x.dtype in dtypes.INTEGER else build.rem(x, y)
+
+
 def remainder(x: Value, y: Value) -> Value:
-    rest = build.rem(x, y)
+    rest = fmod(x, y)
     result = select(_rounded_up(rest, y), rest + y, rest)
     if x.dtype in dtypes.INTEGER:
-        return select(equal(y, 0), 0, result)
+        return result
     zero = with_slope_of(copysign(build.full_like(y, 0), y), rest)
     return select(equal(rest, 0), zero, result)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hostler.dsl.array import Array, ArrayLike
-from hostler.dsl.numpy.arguments import flattened, require
+from hostler.dsl.numpy.arguments import flattened, has_items, require
 from hostler.dsl.numpy.keys import span_of
 from hostler.dsl.numpy.manipulation import with_rank
 from hostler.dsl.staging import operation
@@ -82,7 +82,7 @@ def _split(x: ArrayLike, places: Any, axis: int, evenly: bool) -> list[Value]:
     value = to_value(x)
     along = to_axis(axis, value.rank, "split")
     size = value.shape[along]
-    if isinstance(places, Sequence) or getattr(places, "ndim", 0):
+    if has_items(places):
         cuts = [None, *to_shape(places), None]
     else:
         count = int(to_size(places))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hostler.dsl.array import Array, ArrayLike
-from hostler.dsl.numpy.arguments import Axis, flattened, known, require, type_of
+from hostler.dsl.numpy.arguments import Axis, flattened, has_items, known, require, type_of
 from hostler.dsl.staging import operation, user_facing
 from hostler.dsl.values import to_axes, to_axis, to_shape, to_size, to_value
 from hostler.ir import build, dims, dtypes
@@ -177,9 +177,7 @@ def _roll(x: ArrayLike, shifts: Sequence[ArrayLike], axes: Sequence[int] | None)
 
 def roll(x: ArrayLike, /, shift: Any, axis: Axis = None) -> Array:
     """x shifted toward higher indices, where what leaves comes in again. A shift may be traced."""
-    shifts = (
-        list(shift) if isinstance(shift, tuple | list) or getattr(shift, "ndim", 0) else [shift]
-    )
+    shifts = list(shift) if has_items(shift) else [shift]
     return _roll(x, shifts, axis if axis is None or isinstance(axis, Sequence) else [axis])
 
 
@@ -187,6 +185,8 @@ def roll(x: ArrayLike, /, shift: Any, axis: Axis = None) -> Array:
 def tile(x: ArrayLike, repetitions: Any, /) -> Value:
     """Whole copies of x, so many along each axis."""
     counts = to_shape(repetitions)
+    if not all(fits(0, count) for count in counts):
+        raise ShapeError(f"tile takes no negative counts, and got {repetitions}")
     value = with_rank(to_value(x), len(counts))
     pairs = list(zip((1,) * (value.rank - len(counts)) + counts, value.shape, strict=True))
     copies = build.broadcast(
@@ -245,10 +245,11 @@ def narrow(x: ArrayLike, /, axis: int, start: ArrayLike, length: int) -> Array:
     along = to_axis(axis, type.rank, "narrow")
     size = type.shape[along]
     if first is not None:
-        start = to_size(first)
-        low = start + size if start < 0 else start
+        given = int(to_size(first))
+        low = given + size if given < 0 else given
         if not (fits(0, low) and fits(0, count) and fits(low + count, size)):
             raise IndexingError(
-                f"narrow cannot take {count} elements from {start} in axis {along} of {type}"
+                f"narrow cannot take {count} elements from {given} in axis {along} of {type}"
             )
+        start = given
     return _narrow(x, along, start, count)

@@ -206,6 +206,7 @@ def attach() -> None:
             operator.floordiv(self, other),
             operator.mod(self, other),
         ),
+        "__round__": lambda self, digits=0, /: elementwise.round(self, digits),
         "__getitem__": lambda self, key, /: indexing.get(self, key),
         "__setitem__": _setitem,
         "__array_namespace__": _namespace,

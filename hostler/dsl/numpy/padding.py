@@ -9,7 +9,7 @@ import numpy as np
 
 from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.numpy import reductions
-from hostler.dsl.numpy.arguments import check_choice, require, type_of
+from hostler.dsl.numpy.arguments import check_choice, has_items, require, type_of
 from hostler.dsl.staging import operation, user_facing
 from hostler.dsl.values import to_size, to_value
 from hostler.ir import build, dims, dtypes, ops
@@ -28,10 +28,10 @@ def _pairs(given: Any, rank: int, role: str) -> list[tuple[Any, Any]]:
 
     def listed(item: Any) -> list[Any]:
         item = item.tolist() if isinstance(item, np.ndarray) else item
-        return list(item) if isinstance(item, list | tuple) or getattr(item, "ndim", 0) else [item]
+        return list(item) if has_items(item) else [item]
 
     rows = listed(given)
-    nested = any(isinstance(row, list | tuple) or getattr(row, "ndim", 0) for row in rows)
+    nested = any(map(has_items, rows))
     rows = [listed(row) for row in rows] if nested else [rows]
     if len(rows) not in (1, rank) or any(len(row) not in (1, 2) for row in rows):
         raise ShapeError(f"the {role} of pad is a number, a pair, or {rank} pairs, not {given!r}")
@@ -51,8 +51,12 @@ def _margin(x: Value, axis: int, first: Size, width: Size, mode: str) -> Value:
     """The padding at the places from `first`, where the array's own count from 0."""
     if mode in _STATISTICS:
         fill = to_value(_STATISTICS[mode](x, axis, keepdims=True))
-        if fill.dtype != x.dtype:
-            fill = build.convert(emit(ops.Round(), fill), x.dtype)
+        fill = build.convert(
+            emit(ops.Round(), fill)
+            if fill.dtype in dtypes.FLOAT and x.dtype in dtypes.INTEGER
+            else fill,
+            x.dtype,
+        )
         return build.broadcast_to(fill, build.replaced(x.shape, axis, width))
     sources = _source(build.iota([width], 0, dtypes.int64) + first, x.shape[axis], mode)
     return build.move_axis(build.take(x, [axis], [sources]), 0, axis)

@@ -118,7 +118,7 @@ def _variance(
 ) -> Value:
     x = formulas.widened(x)
     squares = formulas.squared_magnitude(_masked(x - _mean(x, axes, True, where), where, 0))
-    freedom = build.maximum(_count(x, axes, keepdims, where) - float(lost), 0)
+    freedom = build.maximum(_count(x, axes, keepdims, where) - to_value(lost, squares.dtype), 0)
     return build.reduce_sum(squares, axes, keepdims) / freedom
 
 

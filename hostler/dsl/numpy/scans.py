@@ -13,7 +13,7 @@ from hostler.dsl.numpy.arguments import along
 from hostler.dsl.numpy.reductions import summable
 from hostler.dsl.staging import operation, staged
 from hostler.dsl.values import promote, to_axis, to_size, to_value
-from hostler.ir import build, dtypes, regions
+from hostler.ir import build, dims, dtypes, regions
 from hostler.ir.errors import ArgumentError, ShapeError
 from hostler.ir.graph import Value
 from hostler.ir.types import show_types
@@ -21,28 +21,38 @@ from hostler.runtime import trees
 
 Values = list[Value]
 Combine = Callable[[Values, Values], Values]
+# Gives the prefixes of an input that is small enough for another method, and None for any other.
+Shortcut = Callable[[Values], Values | None]
+
+# Up to this many additions, a running sum is one masked reduction, which compiles far quicker.
+_MAX_MASKED_TERMS = 2**12
 
 
-def prefixes(combine: Combine, xs: Values, axis: int) -> Values:
+def prefixes(combine: Combine, xs: Values, axis: int, shortcut: Shortcut | None = None) -> Values:
     """Element i of the result is elements 0 to i, combined in order."""
     size = xs[0].shape[axis]
     return (
-        _by_pairs(combine, xs, axis, size)
+        _by_pairs(combine, xs, axis, shortcut)
         if isinstance(size, int)
         else _by_doubling(combine, xs, axis)
     )
 
 
-def _by_pairs(combine: Combine, xs: Values, axis: int, size: int) -> Values:
+def _by_pairs(combine: Combine, xs: Values, axis: int, shortcut: Shortcut | None) -> Values:
     """Scans the sums of neighbours, which gives every second prefix. Linear work, log depth."""
+    size = int(xs[0].shape[axis])
     if size < 2:
         return xs
+    if shortcut and (results := shortcut(xs)):
+        return results
 
     def part(arrays: Values, start: int, stop: int, step: int = 1) -> Values:
         return [build.slice_axis(x, axis, start, stop, step) for x in arrays]
 
     half = size // 2
-    odd = _by_pairs(combine, combine(part(xs, 0, size - 1, 2), part(xs, 1, size, 2)), axis, half)
+    odd = _by_pairs(
+        combine, combine(part(xs, 0, size - 1, 2), part(xs, 1, size, 2)), axis, shortcut
+    )
     even = part(xs, 0, 1)
     if size > 2:
         later = combine(part(odd, 0, (size - 1) // 2), part(xs, 2, size, 2))
@@ -80,7 +90,20 @@ def running(combine: Callable[[Value, Value], Value], x: Value, axis: int) -> Va
 
 
 def running_sum(x: Value, axis: int) -> Value:
-    return running(operator.or_ if x.dtype == dtypes.bool_ else operator.add, x, axis)
+    if x.dtype == dtypes.bool_:
+        return running(operator.or_, x, axis)
+
+    def at_once(xs: Values) -> Values | None:
+        shape = (*xs[0].shape[: axis + 1], *xs[0].shape[axis:])
+        if not dims.always_at_most(dims.product(shape), _MAX_MASKED_TERMS):
+            return None
+        reached = build.iota(shape, axis + 1) <= build.iota(shape, axis)
+        return [
+            build.reduce_sum(build.select(reached, build.spread(xs[0], shape, axis), 0), axis + 1)
+        ]
+
+    (sums,) = prefixes(lambda a, b: [a[0] + b[0]], [formulas.widened(x)], axis, at_once)
+    return build.convert(sums, x.dtype)
 
 
 @staged

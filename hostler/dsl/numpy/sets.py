@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hostler.dsl import promotion
 from hostler.dsl.array import Array, ArrayLike
-from hostler.dsl.numpy import scans, sorting
+from hostler.dsl.numpy import elementwise, joining, manipulation, scans, sorting
 from hostler.dsl.numpy.arguments import (
     along,
     flattened,
@@ -23,9 +24,9 @@ from hostler.dsl.numpy.arguments import (
 )
 from hostler.dsl.numpy.reductions import summable
 from hostler.dsl.staging import operation, user_facing
-from hostler.dsl.values import promote, to_axis, to_size, to_value
+from hostler.dsl.values import promote, to_axis, to_shape, to_size, to_value
 from hostler.ir import build, dims, dtypes, ordering
-from hostler.ir.dims import Dim, Size
+from hostler.ir.dims import Dim, Shape, Size
 from hostler.ir.errors import ArgumentError, DTypeError, ShapeError
 from hostler.ir.graph import Value
 
@@ -41,6 +42,25 @@ def _positions(size: Size) -> Value:
     return build.iota([size], 0, index_dtype(size))
 
 
+def _unraveled(flat: Value, shape: Shape) -> tuple[Value, ...]:
+    indices = []
+    for length in reversed(shape):
+        indices.append(build.rem(flat, dims.max_size(length, 1)))
+        flat = flat / dims.max_size(length, 1)
+    return tuple(reversed(indices))
+
+
+@operation
+def unravel_index(indices: ArrayLike, /, shape: Any) -> tuple[Value, ...]:
+    """Indices into a flattened array as one index per axis. Those out of range are clamped."""
+    sizes, (flat,) = to_shape(shape), build.as_indices([to_value(indices)])
+    if flat.dtype not in dtypes.INTEGER:
+        raise DTypeError(f"unravel_index takes integers, not {flat.type}")
+    count = dims.product(sizes)
+    flat = build.convert(flat, promotion.join(flat.dtype, index_dtype(count)))  # type: ignore[arg-type]
+    return _unraveled(build.clamp(flat, 0, count - 1), sizes)
+
+
 @operation
 def _nonzero(x: ArrayLike, size: Size, fill_value: ArrayLike) -> tuple[Value, ...]:
     value = to_value(x)
@@ -50,14 +70,8 @@ def _nonzero(x: ArrayLike, size: Size, fill_value: ArrayLike) -> tuple[Value, ..
         operator.or_, [build.not_equal(k, 0) for k in ordering.order_keys(value)]
     )
     rest = _compacted(flattened(keep), _positions(value.type.size), size, -1)
-    padding, indices = rest < 0, []
-    for length in reversed(value.shape):
-        divisor = dims.max_size(length, 1)
-        indices.append(
-            build.select(padding, to_value(fill_value, rest.dtype), build.rem(rest, divisor))
-        )
-        rest = rest / divisor
-    return tuple(reversed(indices))
+    fill = to_value(fill_value, rest.dtype)
+    return tuple(build.select(rest < 0, fill, index) for index in _unraveled(rest, value.shape))
 
 
 @user_facing
@@ -67,6 +81,26 @@ def nonzero(
     """The indices of the elements that are not 0, as one vector per axis, in row-major order."""
     count = int((known_for_size(x, "nonzero") != 0).sum()) if size is None else to_size(size)
     return _nonzero(x, count, fill_value)  # type: ignore[no-any-return]
+
+
+@user_facing
+def where(condition: ArrayLike, x1: ArrayLike | None = None, x2: ArrayLike | None = None, /) -> Any:
+    """x1 where the condition holds, and x2 elsewhere. With neither, `nonzero(condition)`."""
+    if x1 is not None and x2 is not None:
+        return elementwise.select(condition, x1, x2)
+    if x1 is not x2:
+        raise ArgumentError("where takes both of x1 and x2, or neither")
+    return nonzero(condition)
+
+
+def argwhere(x: ArrayLike, /, *, size: int | None = None, fill_value: ArrayLike = 0) -> Array:
+    """The indices of the elements that are not 0, with one row per element."""
+    return joining.stack(nonzero(x, size=size, fill_value=fill_value), -1)
+
+
+def flatnonzero(x: ArrayLike, /, *, size: int | None = None, fill_value: ArrayLike = 0) -> Array:
+    """The indices of the elements that are not 0, in x flattened."""
+    return nonzero(manipulation.ravel(x), size=size, fill_value=fill_value)[0]
 
 
 class UniqueAll(NamedTuple):

@@ -23,6 +23,14 @@ def test_questions_about_dtypes():
     assert [hl.can_cast(*pair) for pair in pairs] == [True, False, False]
 
 
+def test_a_list_of_floats_loses_nothing_when_it_meets_float64():
+    def meet(x):
+        return x + [0.1], hl.concat([x[:0], [0.1]]), x.at[:].add([0.1]), hl.full(1, [0.1], x.dtype)
+
+    for call in (meet, hl.jit(meet)):
+        assert_array_equal(call(hl.zeros(1, hl.float64)), [[0.1]] * 4)
+
+
 def test_results_default_to_32_bits():
     integers = [hl.arange(2), hl.ones(2, hl.bool).sum(), hl.argsort([2.0]), hl.full(2, 1)]
     floats = [hl.zeros(1), hl.eye(1), hl.linspace(0, 1), hl.arange(2) / 2, hl.fft.fftfreq(2)]
@@ -68,6 +76,9 @@ def test_unique_and_nonzero_are_numpys(dtype, rng):
     for result, wanted in zip(hl.unique_all(x), np.unique_all(x), strict=True):
         assert_array_equal(result, wanted)
     assert_array_equal(hl.nonzero(x), np.nonzero(x))
+    assert_array_equal(hl.where(x), np.where(x))
+    assert_array_equal(hl.argwhere(x), np.argwhere(x))
+    assert_array_equal(hl.unravel_index(hl.flatnonzero(x), x.shape), np.nonzero(x))
 
 
 def test_a_size_cuts_or_pads_a_result_that_depends_on_the_data():
