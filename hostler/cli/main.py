@@ -107,6 +107,7 @@ def compile_source(
     specs: Specs = None,
     target: Annotated[str | None, typer.Option(help="The StableHLO version. 1.0.0.")] = None,
     bound: Bounds = None,
+    size: Sizes = None,
 ) -> None:
     """Compile a program to a portable file."""
     if not sources.is_source(source):
@@ -115,6 +116,8 @@ def compile_source(
         raise typer.BadParameter(f"the output is a .hostler, .mlirbc or .mlir file, not {output}")
     with _working(f"compiling {source}"):
         artifact = sources.artifact(source, specs or (), sources.bounds_from(bound or ()), target)
+        if size:
+            artifact = artifact.with_sizes(**sources.sizes_from(size))
     with _working(f"writing {output}"):
         artifact.save(output)
 

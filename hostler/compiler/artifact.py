@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -17,12 +18,13 @@ from hostler.compiler import (
     mlir,
     modules,
     quarantine,
+    refine,
     tensor_file,
     versions,
 )
 from hostler.compiler.bundle import Contents, Keep
 from hostler.compiler.files import PathLike
-from hostler.compiler.signature import Entry
+from hostler.compiler.signature import Entry, Port, symbols
 from hostler.compiler.standalone import standalone_module
 from hostler.compiler.tensor_file import HostArray
 from hostler.ir import dtypes
@@ -66,6 +68,28 @@ class Artifact:
             check_replacement(name, array, held)
             held[name] = frozen_copy(array) if isinstance(weights, Mapping) else array
         return Artifact(self._contents._replace(weights=held))
+
+    def with_sizes(self, /, **sizes: int) -> Artifact:
+        """The same programs with every named size fixed, for a runtime that lacks dynamic ops."""
+        entries, unused = {}, set(sizes)
+        for name, entry in self._contents.entries.items():
+            if entry.signature is None:
+                raise ArtifactError(f"the sizes of {name!r} cannot be fixed: {entry.refusal}")
+            own = [symbol.name for symbol in symbols(entry.signature.input_types)]
+            if missing := [size for size in own if size not in sizes]:
+                raise ArgumentError(f"the size {missing[0]} needs a value")
+            unused -= set(own)
+            fixed = entry.signature.with_sizes({size: sizes[size] for size in own})
+            entry.signature.bind(fixed.input_types)
+            weights = [
+                TensorType(x.shape, x.dtype) for x in (self.weights[n] for n in fixed.weights)
+            ]
+            bytecode, results = refine.fixed_entry(entry, fixed.input_types + weights, self.target)
+            outputs = tuple(map(Port, (port.name for port in fixed.outputs), results))
+            entries[name] = Entry(bytecode, replace(fixed, outputs=outputs, constraints=()))
+        if unused:
+            raise ArgumentError(f"there is no size {min(unused)}")
+        return Artifact(Contents(entries, self._contents.weights, self.target))
 
     def mlir(self, *, weights: bool = False) -> str:
         """StableHLO text with source lines. Weights are trailing arguments, or else constants."""

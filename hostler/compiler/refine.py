@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from hostler.compiler.signature import Entry
 from hostler.ir.errors import ArtifactError, ShapeError
 from hostler.ir.types import TensorType, show_types
 
+MAX_CALL_DEPTH = 200
 # On a call that stands in for a composite: that composite's attributes.
 _COMPOSITE = "hostler.composite"
 _PASSES = (
@@ -37,8 +39,7 @@ def fix_sizes(module: Module, input_types: Sequence[TensorType]) -> list[TensorT
         _size_bitcasts(module)
         mlir.run_passes(module, _PASSES)
     except ir.MLIRError as error:
-        cause = "".join(str(found.message) for found in error.error_diagnostics[:1])
-        cause = re.sub(r"^'[\w.]+' op ", "", cause).partition("\n")[0]
+        cause = _failed_assertion(module) or _cause(error)
         given = show_types(input_types)
         raise ShapeError(f"the program cannot take {given}"[:300], cause[:500]) from None
     _restore_composites(module)
@@ -60,14 +61,39 @@ def fix_sizes_as_declared(
         )
 
 
-def fixed_entry(entry: Entry, input_types: Sequence[TensorType]) -> tuple[bytes, list[TensorType]]:
+def fixed_entry(
+    entry: Entry, input_types: Sequence[TensorType], target: str = mlir.NEWEST_VERSION
+) -> tuple[bytes, list[TensorType]]:
     """The entry alone as `main`, for these arguments, and the types of its results."""
     assert entry.signature is not None
     with mlir.context():
         module, results = modules.open_entry(entry), entry.signature.output_types
         if entry.signature.is_symbolic or not entry.signature.knows_outputs:
             results = fix_sizes(module, input_types)
-        return mlir.serialize(module, mlir.NEWEST_VERSION), results
+        return mlir.serialize(module, target), results
+
+
+def _cause(error: Any) -> str:
+    message = "".join(str(found.message) for found in error.error_diagnostics[:1])
+    return re.sub(r"^'[\w.]+' op ", "", message).partition("\n")[0]
+
+
+def _failed_assertion(module: Module) -> str:
+    """What the producer says of these sizes, which is clearer than the op that they broke."""
+
+    def constant(value: Any) -> Any:
+        known = isinstance(value, ir.OpResult) and value.owner.name == "stablehlo.constant"
+        return np.array(value.owner.attributes["value"]).item() if known else "?"
+
+    for op in modules.operations(module):
+        if modules.text_of(op, "call_target_name") == "shape_assertion":
+            holds, *shown = map(constant, op.operands)
+            if not holds:
+                message = modules.text_of(op, "error_message")
+                for index, value in enumerate(shown):
+                    message = message.replace(f"{{{index}}}", str(value))
+                return message
+    return ""
 
 
 def _size_bitcasts(module: Module) -> None:
@@ -81,47 +107,53 @@ def _size_bitcasts(module: Module) -> None:
 
 def _separate_calls(module: Module, main: Any) -> None:
     """Refinement takes no composite, and refines a function for one set of argument types."""
-    originals = modules.functions(module)
-    pending, count = [(main, ["main"])], 0
-    while pending:
-        caller, chain = pending.pop()
+    originals, numbers = modules.functions(module), itertools.count()
+
+    def separate(caller: Any, chain: list[str]) -> bool:
+        """Whether the function holds a composite, however deep."""
+        holds = False
         for op in [op for op in modules.operations(caller) if op.name in modules.CALLEE]:
             attribute = modules.CALLEE[op.name]
             name = modules.text_of(op, attribute)
-            if name in chain:
-                raise ShapeError(f"the function {name!r} calls itself, which XLA cannot run")
+            if name in chain or len(chain) > MAX_CALL_DEPTH:
+                raise ShapeError(f"calls of {name!r} nest more than {MAX_CALL_DEPTH} deep")
             copy = originals[name].operation.clone(ir.InsertionPoint(module.body))
-            count += 1
-            symbol = modules.unused_name(f"{name}.call{count}", originals)
+            symbol = modules.unused_name(f"{name}.call{next(numbers)}", originals)
             modules.set_text(copy, "sym_name", symbol)
             modules.set_text(copy, "sym_visibility", "private")
             op.attributes[attribute] = ir.FlatSymbolRefAttr.get(symbol)
-            if op.name != "func.call":
-                _call_in_place_of(op, copy, symbol)
-            pending.append((copy, [*chain, name]))
+            if separate(copy, [*chain, name]) or op.name != "func.call":
+                _shield(op, copy, symbol)
+                holds = True
+        return holds
+
+    separate(main, ["main"])
     mlir.run_passes(module, ["symbol-dce"])
 
 
-def _call_in_place_of(composite: Any, callee: Any, symbol: str) -> None:
-    # Refinement drops leading integer operands that are constant. A float in front shields them.
-    with ir.InsertionPoint(composite), composite.location:
-        shield = stablehlo.constant(mlir_types.dense_attribute(np.zeros((), np.float32)))
-        types = [result.type for result in composite.results]
-        call = func.CallOp(types, symbol, [shield, *composite.operands])
-    attributes = modules.attributes_of(callee)
-    block = callee.entry_block
-    block.add_argument(shield.type, callee.location)
-    for _ in attributes:
-        old = block.arguments[0]
-        old.replace_all_uses_with(block.add_argument(old.type, callee.location))
-        block.erase_argument(0)
-    modules.retype(callee, [{}, *attributes])
-    call.attributes[_COMPOSITE] = ir.DictAttr.get(mlir.attributes(composite))
-    _replace(composite, call)
+def _shield(op: Any, callee: Any, symbol: str) -> None:
+    """Makes a call or a composite a call that passes one more float, in and out.
 
-
-def _types(values: Any) -> list[Any]:
-    return [value.type for value in values]
+    Refinement drops leading integer operands that are constant, and a whole call whose results
+    are all such or which has none. The float stops both.
+    """
+    is_composite = op.name != "func.call"
+    block, attributes = callee.entry_block, modules.attributes_of(callee)
+    with ir.InsertionPoint(op), op.location:
+        zero = stablehlo.constant(mlir_types.dense_attribute(np.zeros((), np.float32)))
+        # A plain call's leading integers are its sizes, which must be dropped.
+        operands = [zero, *op.operands] if is_composite else [*op.operands, zero]
+        call = func.CallOp([*_types(op.results), zero.type], symbol, operands)
+    passed = block.add_argument(zero.type, callee.location)
+    if is_composite:
+        call.attributes[_COMPOSITE] = ir.DictAttr.get(mlir.attributes(op))
+        for _ in attributes:
+            old = block.arguments[0]
+            old.replace_all_uses_with(block.add_argument(old.type, callee.location))
+            block.erase_argument(0)
+    _set_results(callee, [*_terminator(callee).operands, passed])
+    modules.retype(callee, [{}] * len(operands))
+    _replace(op, call)
 
 
 def _restore_composites(module: Module) -> None:
@@ -131,17 +163,36 @@ def _restore_composites(module: Module) -> None:
         if _COMPOSITE not in call.attributes:
             continue
         callee = functions[modules.text_of(call, "callee")]
-        attributes = modules.attributes_of(callee)[1:]
+        operands, results = list(call.operands)[1:], _types(call.results)[:-1]
+        _set_results(callee, list(_terminator(callee).operands)[:-1])
         callee.entry_block.erase_argument(0)
-        modules.retype(callee, attributes)
+        modules.retype(callee, [{}] * len(operands))
         held = {named.name: named.attr for named in call.attributes[_COMPOSITE]}
         with ir.InsertionPoint(call), call.location:
-            operands = list(call.operands)[1:]
             name = stablehlo.CompositeOp.OPERATION_NAME
-            _replace(call, ir.Operation.create(name, _types(call.results), operands, held))
+            _replace(call, ir.Operation.create(name, results, operands, held))
+
+
+def _types(values: Any) -> list[Any]:
+    return [value.type for value in values]
+
+
+def _terminator(function: Any) -> Any:
+    return function.entry_block.operations[-1].operation
+
+
+def _set_results(function: Any, values: Sequence[Any]) -> None:
+    old = _terminator(function)
+    with ir.InsertionPoint(old), old.location:
+        func.ReturnOp(values)
+    old.erase()
+    type = ir.FunctionType.get(function.type.inputs, _types(values))
+    function.attributes["function_type"] = ir.TypeAttr.get(type)
+    if "res_attrs" in function.attributes:
+        del function.attributes["res_attrs"]
 
 
 def _replace(old: Any, new: Any) -> None:
-    for before, after in zip(old.results, new.results, strict=True):
+    for before, after in zip(old.results, new.results, strict=False):
         before.replace_all_uses_with(after)
     old.erase()

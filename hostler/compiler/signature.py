@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import numbers
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from hostler.ir import dims, dtypes, specs
+from hostler.ir import constraints, dims, dtypes, specs, symbolic
 from hostler.ir.constraints import Constraint
 from hostler.ir.dtypes import DType
 from hostler.ir.errors import ArgumentError
@@ -61,12 +62,21 @@ class Signature:
         """False for another producer's module, whose dynamic results name no input's size."""
         return set(symbols(self.output_types)) <= set(symbols(self.input_types))
 
+    def bind(self, given: Sequence[TensorType]) -> dict[str, dims.Size]:
+        """The value of each named size in a call. Raises unless the arguments fit."""
+        names = [port.name for port in self.inputs]
+        return symbolic.bind_arguments(names, self.input_types, given, self.constraints)
+
     def with_sizes(self, sizes: Mapping[str, int]) -> Signature:
         known = [symbol.name for symbol in symbols(self.input_types)]
         for name in sizes.keys() - set(known):
             raise ArgumentError(
                 f"there is no size {name}", f"there is {', '.join(known) or 'none'}"
             )
+        for name, size in sizes.items():
+            if not isinstance(size, numbers.Integral) or size < 0:
+                raise ArgumentError(f"the size {name} is a whole number, not {size!r}")
+        sizes = {name: int(size) for name, size in sizes.items()}
         inputs, outputs = (
             tuple(port._replace(type=port.type.substitute(sizes)) for port in ports)
             for ports in (self.inputs, self.outputs)
@@ -115,6 +125,7 @@ class Signature:
         for found, ports in ((taken, signature.inputs), (leaves(held["result"]), held["outputs"])):
             if sorted(found) != list(range(len(ports))):
                 raise ValueError("a tree does not hold each array once")
+        constraints.solve([type.shape for type in signature.input_types])
         sides = [size for small, large, _ in signature.constraints for size in (small, large)]
         used = {symbol for size in sides for symbol in dims.symbols_of(size)}
         if not used <= set(symbols(signature.input_types)):

@@ -20,7 +20,7 @@ from hostler.dsl.array import Array
 from hostler.dsl.launch import Launcher, Source, choose_device, describe_argument, type_of
 from hostler.dsl.staging import user_facing
 from hostler.dsl.tracing import Weak
-from hostler.ir import dtypes, symbolic
+from hostler.ir import dtypes
 from hostler.ir.builder import state
 from hostler.ir.errors import ArgumentError, ArtifactError, Error, TraceError
 from hostler.ir.types import TensorType
@@ -183,11 +183,10 @@ class EntryPoint:
         self, types: tuple[TensorType, ...], device: Device, donated: tuple[int, ...]
     ) -> Executable:
         signature, bytecode = self._signature, self._entry.bytecode
-        names = [port.name for port in signature.inputs]
-        sizes = symbolic.bind_arguments(names, signature.input_types, types, signature.constraints)
+        sizes = signature.bind(types)
         inputs = [*types, *(self._weights.arrays[name]._type for name in signature.weights)]
         options = dataclasses.replace(self._options, donated=donated)
-        if signature.knows_outputs and self._entry.function == "main":
+        if not self._entry.self_contained:
             outputs = [type.substitute(sizes) for type in signature.output_types]
             options = dataclasses.replace(options, symbolic=signature.is_symbolic)
         else:

@@ -1,0 +1,153 @@
+"""The `hostler` command, as a shell sees it."""
+
+import ast
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import hostler as hl
+from hostler.cli.main import main
+
+ROOT = Path(__file__).parents[2]
+MODULE = """import numpy as np, hostler as hl
+scale = np.float32([1, 2, 3])
+def forward(x, y): return {"sum": x * scale + y, "half": hl.astype(x, hl.bfloat16)}
+def wrong(x): return x @ x
+def broken(x): return 1 / 0
+"""
+X, Y = np.ones((2, 3), np.float32), np.float32(10)
+SUM = [[11, 12, 13]] * 2
+
+
+@pytest.fixture
+def hostler(tmp_path, monkeypatch, capsys):
+    """Runs a command line in a folder of files. Gives stdout, or stderr if it is to fail."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("net.py").write_text(MODULE)
+    Path("double.hir").write_text("def main(x: f32[n,3]) {\n  return x * 2\n}")
+    np.save("x.npy", X)
+    np.save("y.npy", Y)
+
+    def run(line, status=0):
+        with pytest.raises(SystemExit) as stopped:
+            main(line.split())
+        out, err = capsys.readouterr()
+        assert stopped.value.code == status, err
+        assert "Traceback" not in err and not (out if status else err)
+        return err if status else out
+
+    run("compile net.py:forward f32[batch,3] f32[] -o m.hostler --bound batch=1:64")
+    return run
+
+
+def test_run_takes_and_writes_each_kind_of_file(hostler):
+    np.savez("named.npz", y=Y, x=X)
+    np.savez("ordered.npz", X, Y)
+    safetensors.numpy.save_file({"x": X, "y": np.array(Y)}, "in.safetensors")
+    for inputs in ("x.npy y.npy", "named.npz", "ordered.npz", "in.safetensors"):
+        hostler(f"run m.hostler {inputs} -o out.npz --device cpu")
+        np.testing.assert_array_equal(np.load("out.npz")["result['sum']"], SUM)
+    np.testing.assert_array_equal(np.load("out.npz")["result['half']"], X)
+    safetensors.numpy.save_file({"scale": np.zeros(3, np.float32)}, "w.safetensors")
+    hostler("run m.hostler named.npz -o out.safetensors --weights w.safetensors")
+    np.testing.assert_array_equal(
+        safetensors.numpy.load_file("out.safetensors")["result['sum']"], 10
+    )
+    assert hostler("run double.hir x.npy").startswith("result: f32[2,3]\n[[2., 2., 2.],")
+
+
+def test_compile_writes_the_version_asked_for(hostler):
+    hostler("compile double.hir -o d.mlirbc --target 0.19.0")
+    assert "written as StableHLO 0.19.0" in hostler("check d.mlirbc")
+    np.testing.assert_array_equal(hl.load("d.mlirbc")(X), 2 * X)
+
+
+def test_dump_shows_each_stage(hostler):
+    assert hl.parse(hostler("dump double.hir --stage ir")) == hl.parse(Path("double.hir"))
+    assert "y: f32[]" in hostler("dump net.py:forward f32[3] f32[] --stage ir")
+    assert hostler("dump double.hir --stage dot").startswith("digraph")
+    assert '"net.py":3:' in hostler("dump m.hostler")
+    assert "f32[5,3]" in hostler("dump m.hostler --stage optimized --size batch=5")
+
+
+def test_inspect_and_check_say_what_a_file_holds(hostler):
+    text = hostler("inspect m.hostler")
+    for fact in ("main(x: f32[batch,3], y: f32[])", "1 <= batch <= 64", "scale  f32[3]", "1.0.0"):
+        assert fact in text
+    facts = json.loads(hostler("inspect m.hostler --json"))
+    assert (facts["ops"]["stablehlo.multiply"], facts["weights"]["scale"]["bytes"]) == (1, 12)
+    assert "whole (its checksums match) and portable" in hostler("check m.hostler")
+    assert "could target is 0.9.0" in hostler("check m.hostler")
+
+
+def test_a_name_in_a_file_cannot_drive_the_terminal(hostler):
+    held = {"\x1b[2J": X}
+    hl.export(lambda: hl.asarray(held["\x1b[2J"])).save("odd.hostler")
+    assert "held.\\x1b[2J" in hostler("inspect odd.hostler")
+
+
+def test_bench_and_devices(hostler):
+    figures = json.loads(hostler("bench m.hostler --size batch=2 --seconds 0 --json"))
+    assert figures["calls"] == 3 and figures["device"] == str(hl.devices()[0])
+    assert "median" in hostler("bench m.hostler x.npy y.npy --seconds 0")
+    assert "cpu:0" in hostler("devices")
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("run absent.hostler", 1, "cannot read absent.hostler: No such file"),
+        ("run x.npy", 1, "neither a bundle"),
+        ("check cut.hostler", 1, "damaged or cut short"),
+        ("check vendor.mlir", 1, "not portable"),
+        ("run m.hostler x.npy", 1, "the inputs are (x, y)"),
+        ("run m.hostler x.npy absent.npy", 1, "cannot read absent.npy"),
+        ("run m.hostler x.npy net.py", 1, "cannot read net.py"),
+        ("run m.hostler y.npy y.npy", 1, "'x' must be f32[batch,3], not f32[]"),
+        ("run m.hostler x.npy y.npy --device tpu", 1, "not a device"),
+        ("run m.hostler x.npy y.npy -o absent/out.npz", 1, "cannot write"),
+        ("compile net.py:wrong f32[2,3] -o w.hostler", 1, "net.py:4   def wrong"),
+        ("compile net.py:broken f32[] -o w.hostler", 1, "ZeroDivisionError"),
+        ("compile net.py:absent -o w.hostler", 1, "has no absent"),
+        ("dump m.hostler --stage ir", 1, "no IR"),
+        ("compile net.py -o w.hostler", 2, "name the function"),
+        ("compile double.hir -o w.txt", 2, ".hostler, .mlirbc or .mlir"),
+        ("bench m.hostler", 2, "--size batch=8"),
+        ("run", 2, "Missing argument"),
+        ("frobnicate", 2, "No such command"),
+    ],
+)
+def test_a_failure_gives_its_status_and_one_message(hostler, line, status, message):
+    Path("cut.hostler").write_bytes(Path("m.hostler").read_bytes()[:-40])
+    Path("vendor.mlir").write_text(
+        "func.func @main() { stablehlo.custom_call @vendor() : () -> () \n return }"
+    )
+    assert message in hostler(line, status)
+
+
+def test_progress_shows_on_a_terminal_and_stays_out_of_the_output(hostler, tmp_path):
+    ours, terminal = pty.openpty()
+    command = [sys.executable, "-m", "hostler", "inspect", tmp_path / "m.hostler", "--json"]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "300"}
+    out = subprocess.check_output(command, stderr=terminal, cwd=ROOT, env=environment)
+    os.set_blocking(ours, False)
+    assert b"reading" in os.read(ours, 4096) and json.loads(out)["kind"] == "bundle"
+    os.close(ours)
+    os.close(terminal)
+
+
+def test_the_command_uses_only_the_public_api():
+    for path in (ROOT / "hostler/cli").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                assert not node.module.startswith("hostler.") or node.module == "hostler.cli"
+            elif isinstance(node, ast.Attribute):
+                assert not node.attr.startswith("_") or node.attr.endswith("__")
