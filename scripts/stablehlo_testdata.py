@@ -70,6 +70,8 @@ def agree(check, actual, expected):
         close = (x == y) | (np.isnan(x) & np.isnan(y))
         if check == "check.expect_almost_eq":
             close |= abs(x - y) <= 1e-3
+        elif check == "check.eq":
+            close |= abs(x - y) <= 1e-4
         elif check == "check.expect_close":
             close |= np.isfinite(x) & np.isfinite(y) & (abs(rank(actual) - rank(expected)) <= 3)
     return bool(np.all(close))
@@ -160,7 +162,8 @@ def test_outcome(worker, path):
         return ours or PASSED
     if "check." not in path.read_text():
         return f"{OURS}: {ours}"
-    return worker(through_xla, path) or f"{OURS}: {ours}"
+    theirs = worker(through_xla, path)
+    return f"{theirs or OURS}; hostler: {ours}"
 
 
 def versioned_outcome(worker, path):

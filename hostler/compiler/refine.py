@@ -12,7 +12,7 @@ import numpy as np
 from hostler.compiler import mlir, mlir_types, modules
 from hostler.compiler.mlir import Module, func, ir, stablehlo
 from hostler.compiler.signature import Entry
-from hostler.ir.errors import ArtifactError, ShapeError
+from hostler.ir.errors import ArtifactError, CompileError, ShapeError
 from hostler.ir.types import TensorType, show_types
 
 MAX_CALL_DEPTH = 200
@@ -22,6 +22,13 @@ _PASSES = (
     "func.func(stablehlo-canonicalize-dynamism)",
     "func.func(stablehlo-check-shape-assertions)",
     "symbol-dce",
+)
+# XLA has no quantized types.
+_QUANTIZING = ("stablehlo.uniform_quantize", "stablehlo.uniform_dequantize")
+_QUANTIZED_AS_INTEGERS = (
+    "func.func(stablehlo-legalize-quantized-op-to-qdq)",
+    "func.func(stablehlo-legalize-quant-to-math)",
+    "func.func(chlo-legalize-to-stablehlo)",
 )
 
 
@@ -66,11 +73,17 @@ def fixed_entry(
 ) -> tuple[bytes, list[TensorType]]:
     """The entry alone as `main`, for these arguments, and the types of its results."""
     assert entry.signature is not None
-    with mlir.context():
-        module, results = modules.open_entry(entry), entry.signature.output_types
-        if entry.signature.is_symbolic or not entry.signature.knows_outputs:
-            results = fix_sizes(module, input_types)
-        return mlir.serialize(module, target), results
+    try:
+        with mlir.context():
+            module, results = modules.open_entry(entry), entry.signature.output_types
+            if entry.signature.is_symbolic or not entry.signature.knows_outputs:
+                results = fix_sizes(module, input_types)
+            if any(op.name in _QUANTIZING for op in modules.operations(module)):
+                mlir.run_passes(module, _QUANTIZED_AS_INTEGERS)
+            return mlir.serialize(module, target), results
+    except mlir.MlirFailure as failure:
+        cause = str(failure).partition("\n")[0][:500]
+        raise CompileError(f"{entry.function} cannot be prepared for XLA", cause) from None
 
 
 def _cause(error: Any) -> str:

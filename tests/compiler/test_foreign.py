@@ -78,6 +78,17 @@ def test_a_vendor_call_is_reported_and_never_saved(load, tmp_path):
         model(X)
 
 
+def test_quantized_ops_run(load):
+    model = load("""!q = tensor<3x!quant.uniform<i8:f32, 0.75:1>>
+    func.func @main(%x: tensor<3xf32>) -> tensor<3xf32> {
+      %q = stablehlo.uniform_quantize %x : (tensor<3xf32>) -> !q
+      %sum = stablehlo.add %q, %q : !q
+      %y = stablehlo.uniform_dequantize %sum : (!q) -> tensor<3xf32>
+      return %y : tensor<3xf32>
+    }""")
+    np.testing.assert_array_equal(model(X), 2 * 0.75 * np.round(X / 0.75))
+
+
 def test_a_module_becomes_a_bundle(load, tmp_path):
     load(TEXT[TEXT.index("func.func @main") : TEXT.index("func.func @packed")])
     hl.Artifact.read(tmp_path / "m.mlir").save(tmp_path / "m.hostler")

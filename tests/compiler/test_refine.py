@@ -9,7 +9,9 @@ from hostler.compiler.pipeline import compile_graph
 from hostler.compiler.signature import Entry
 
 SOURCE = """
-def scaled(by: i32[], x: f32[m]) { return x * broadcast(convert(by, dtype=f32), shape=[m], axes=[]) }
+def scaled(by: i32[], x: f32[m]) {
+  return x * broadcast(convert(by, dtype=f32), shape=[m], axes=[])
+}
 def outer(x: f32[m]) {
   return composite(i32[](2), x, function="user.scaled", version=3, options=[["a", 1]], body=scaled)
 }
