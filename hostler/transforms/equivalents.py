@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hostler.ir import build, dims, dtypes, ops
-from hostler.ir.dims import Shape
+from hostler.ir.dims import Shape, Size
 from hostler.ir.graph import Value
 
 
@@ -29,6 +29,23 @@ def may_overlap(op: ops.Scatter, indices: Value) -> bool:
     return not op.unique and not dims.always_at_most(indices.type.size, 1)
 
 
+def only_last(points: Sequence[Value], sizes: Sequence[Size]) -> list[Value]:
+    """Coordinates in an array of `sizes`, with each that occurs again later put out of range."""
+    shape, dtype, count = points[0].shape, points[0].dtype, points[0].type.size
+    if dims.always_at_most(count * count, dims.product(sizes)):
+        # Few points in a large array, as in a loop, must not cost as much as the array.
+        again = build.iota((count, count), 1) > build.iota((count, count), 0)
+        for point in points:
+            flat = build.reshape(point, [count])
+            again = again & build.equal(flat[:, None], flat)
+        is_last = ~build.reshape(build.reduce_any(again, 1), shape)
+    else:
+        order, axes = build.reshape(build.iota([count], 0, dtype), shape), range(len(points))
+        last = build.put(build.full(sizes, -1, dtype), axes, points, order, "max")
+        is_last = build.equal(build.take(last, axes, points), order)
+    return [build.select(is_last, points[0], -1), *points[1:]]
+
+
 def set_last_update(op: ops.Scatter, x: Value, updates: Value, *starts: Value) -> Value:
     """A "set" scatter in which each element has one writer, the last, on any device."""
     sizes, outer = op.window_sizes(updates.shape, x.rank), starts[0].rank
@@ -42,11 +59,7 @@ def set_last_update(op: ops.Scatter, x: Value, updates: Value, *starts: Value) -
         build.select(fit, per_element(start) + build.iota(shape, outer + number, dtype), -1)
         for number, start in enumerate(starts)
     ]
-    order = build.reshape(build.iota([dims.product(shape)], 0, dtype), shape)
-    axes = range(len(points))
-    nobody = build.full([x.shape[axis] for axis in op.axes], -1, dtype)
-    last = build.take(build.put(nobody, axes, points, order, "max"), axes, points)
-    points[0] = build.select(build.equal(last, order), points[0], -1)
+    points = only_last(points, [x.shape[axis] for axis in op.axes])
     rest = [outer + axis for axis in range(x.rank) if axis not in op.axes]
     updates = build.transpose(updates, [*range(outer), *(outer + a for a in op.axes), *rest])
     return build.put(x, op.axes, points, updates, "set", unique=True)

@@ -89,6 +89,18 @@ def test_a_traced_scalar_index_needs_no_gather_or_scatter():
     assert names.isdisjoint({"gather", "scatter"})
 
 
+def test_a_few_rows_of_a_large_array_are_set_without_a_pass_over_it():
+    def write(x, rows):
+        return x.at[rows, 1:3].set(x[rows + 1, :2] + hl.arange(3)[:, None])
+
+    graph = hl.trace(write, "f32[1000,4]", "i32[3]")
+    assert [node.op.name for node in graph.walk() if node.results[0].type.size > 100] == ["scatter"]
+    assert hl.jit(write)(np.zeros((1000, 4)), np.array([7, 8, 7]))[7:9].tolist() == [
+        [0, 2, 2, 0],
+        [0, 1, 1, 0],
+    ]
+
+
 def test_a_symbolic_size_is_checked_against_what_an_index_assumed():
     table = np.arange(4.0)
     model = hl.load(
