@@ -128,7 +128,8 @@ def update(
         mask = next(filter(keys.is_mask, items))
         keys.check_mask(mask, type, axis)
         after, sizes = type.rank - axis - mask.ndim, () if is_weak(new) else type_of(new).shape
-        if len(sizes) <= after or sizes[-after - 1] == 1:
+        covers = mask.shape == type.shape[axis : axis + mask.ndim]
+        if covers and (len(sizes) <= after or sizes[-after - 1] == 1):
             return _write_where(x, mask, axis, new, combine)
         unique = True
     plan, numbers = keys.plan_for(items, type, mode in (None, "raise"))

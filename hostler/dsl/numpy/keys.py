@@ -133,7 +133,8 @@ def items_of(key: Any, x: TensorType) -> list[Any]:
 
 
 def check_mask(mask: Any, x: TensorType, axis: int) -> None:
-    if mask.shape != x.shape[axis : axis + mask.ndim]:
+    """The standard also lets an axis of a mask be empty."""
+    if any(own not in (0, size) for own, size in zip(mask.shape, x.shape[axis:], strict=False)):
         raise IndexingError(f"the mask {type_of(mask)} does not fit {x} from axis {axis}")
 
 
@@ -176,7 +177,11 @@ def plan_for(items: list[Any], x: TensorType, check: bool) -> tuple[Plan, list[A
             if is_mask(item):
                 check_mask(item, x, axis)
                 mask = np.atleast_1d(known_for_size(item, "indexing by a mask", *_MASK_HINTS))
-                indices, sizes, used = list(np.nonzero(mask)), item.shape or (1,), item.ndim
+                indices, sizes, used = (
+                    list(np.nonzero(mask)),
+                    x.shape[axis : axis + item.ndim] or (1,),
+                    item.ndim,
+                )
             else:
                 indices, sizes, used = [item], (x.shape[axis],), 1
                 unchecked |= not (check and check_in_range(item, x, axis, assumed))

@@ -64,6 +64,9 @@ def test_a_concrete_array_of_indices_is_checked():
 
 def test_empty_selections():
     assert hl.zeros(0)[hl.zeros(0, hl.int32)].shape == hl.ones(3)[[]].shape == (0,)
+    nothing = hl.zeros((0, 3), hl.bool)
+    assert hl.ones((2, 3))[nothing].shape == (0,)
+    assert hl.ones((2, 3)).at[nothing].set(0).sum() == 6
     assert hl.arange(8)[6:1:-2].tolist() == [6, 4, 2]
     assert hl.arange(8)[1:6:-1].shape == (0,)
     assert hl.zeros(0).at[0].set(1, mode="drop").shape == (0,)
