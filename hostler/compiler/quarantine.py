@@ -9,7 +9,6 @@ from __future__ import annotations
 import atexit
 import os
 import re
-import resource
 import signal
 import subprocess
 import sys
@@ -96,6 +95,8 @@ def _receive(pipe: IO[bytes]) -> bytes | None:
 
 def serve() -> None:
     """The child's whole life."""
+    import resource
+
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
     while (data := _receive(sys.stdin.buffer)) is not None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -75,6 +76,9 @@ class EntryPoint:
         self._compiling = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             if state.builder is not None:
                 return self._add_call(args, kwargs)
@@ -229,7 +233,6 @@ class Model:
     ) -> None:
         self._weights, self._entries, self._settings = _Weights(weights), entries, settings
         self._functions: dict[str, EntryPoint] = {}
-        self._default = next(iter(entries)) if len(entries) == 1 else "main"
 
     @property
     def entry_points(self) -> tuple[str, ...]:
@@ -251,7 +254,14 @@ class Model:
         return self._functions[name]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self[self._default](*args, **kwargs)
+        return self._main._call(args, kwargs)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    @functools.cached_property
+    def _main(self) -> EntryPoint:
+        return self[next(iter(self)) if len(self._entries) == 1 else "main"]
 
     def __repr__(self) -> str:
         return "\n  ".join(["Model", *artifact.describe_entries(self._entries)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Sequence
 from keyword import iskeyword
 from typing import Any
@@ -57,10 +58,25 @@ def parameter_from_spec(spec: Any, bounds: Bounds | None) -> Parameter:
     return spec if isinstance(spec, TensorType) else parameter_for(describe_argument(spec)[0])
 
 
+def _check_spec_count(function: Callable[..., Any], specs: tuple[Any, ...]) -> None:
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return
+    try:
+        signature.bind(*specs)
+    except TypeError as error:
+        raise TraceError(
+            f"{tracing.function_name(function)} cannot take {len(specs)} specs: {error}",
+            'give one for each argument, such as "f32[batch,784]" or an example array',
+        ) from None
+
+
 def trace_specs(
     function: Callable[..., Any], specs: tuple[Any, ...], bounds: Bounds | None = None
 ) -> tuple[Traced, TreeDef]:
     """Traces a function on its own. Also gives the tree of its arguments."""
+    _check_spec_count(function, specs)
     leaves, structure = trees.flatten(specs)
     parameters = [parameter_from_spec(leaf, bounds) for leaf in leaves]
     constraints.solve([p.shape for p in parameters if isinstance(p, TensorType)])
@@ -121,6 +137,8 @@ def parse(source: str | os.PathLike[str], /, *, filename: str = "<text>") -> Gra
         filename, source = os.fspath(source), _read_text(source)
     if not isinstance(source, str):
         raise ArgumentError(f"parse takes text or a Path, not a {type(source).__name__}")
+    if re.fullmatch(r"[^#{\n]*\.hir", source[:4096]):
+        raise ArgumentError("parse takes a string as the text itself", f"write Path({source!r})")
     graph = parse_graph(source, filename)
     outputs = tuple(range(len(graph.outputs)))
     _, arguments = trees.flatten(tuple(range(len(graph.inputs))))
@@ -172,6 +190,7 @@ def _graph_function(graph: Graph) -> Callable[..., Any]:
 
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+    apply_graph.__name__ = "graph"
     apply_graph.__signature__ = signature  # type: ignore[attr-defined]
     return apply_graph
 

@@ -12,6 +12,8 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from hostler.dsl.model import EntryPoint, Model
+
 # The search only makes names nicer, so it gives up in a very large heap.
 MAX_VISITS = 200_000
 
@@ -77,6 +79,8 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def _items(held: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(held, Model | EntryPoint):
+        return held._weights.arrays.items()
     if isinstance(held, dict):
         return held.items()
     if isinstance(held, tuple | list):

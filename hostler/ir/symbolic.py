@@ -53,7 +53,8 @@ def constraints_of(graph: Graph) -> tuple[Constraint, ...]:
                 for size in type.shape:
                     constraints.fits(0, size)
         for small, large in assumed:
-            reason = f"{node.op.name} at {node.location}"
+            what = "the code" if isinstance(node.op, ops.RequireSize) else node.op.name
+            reason = f"{what} at {node.location}"
             found.setdefault(large - small, Constraint(small, large, reason))
     return tuple(found.values())
 

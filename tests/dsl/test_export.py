@@ -80,6 +80,17 @@ def test_weights_are_named_after_what_holds_them():
     )
 
 
+def test_a_loaded_model_keeps_the_names_of_its_weights_in_a_new_export():
+    model = hl.load(hl.export(lambda x: x @ W, X))
+    assert list(hl.export(lambda x: model(x) + 1, X).weights) == ["model.W"]
+    assert "main" in model and "other" not in model
+
+
+def test_a_missing_spec_names_its_argument():
+    with pytest.raises(hl.TraceError, match=r"cannot take 1 specs.*'y'"):
+        hl.export(lambda x, y: x + y, X)
+
+
 def test_entry_points_share_one_copy_of_a_weight():
     artifact = hl.export({"a": (lambda x: x @ W, X), "b": (lambda x: x @ W + 1, "f32[n,4]")})
     assert list(artifact.weights) == ["W"]
