@@ -37,8 +37,10 @@ def _drop_hints(module: Module) -> None:
             op.results[0].replace_all_uses_with(op.operands[0])
         if op.name in ("sdy.mesh", "sdy.sharding_constraint", "sdy.reshard"):
             op.erase()
-        elif "sdy.sharding" in op.attributes:
-            del op.attributes["sdy.sharding"]
+            continue
+        for name in ("sdy.sharding", "sdy.sharding_rule"):
+            if name in op.attributes:
+                del op.attributes[name]
     for function in modules.functions(module).values():
         for name in mlir.attributes(function):
             if name in ("arg_attrs", "res_attrs") or ("." in name and name != modules.SIGNATURE):

@@ -115,6 +115,15 @@ def parse(data: bytes) -> Module:
     return ir.Module.parse(data)
 
 
+def refine_as_xla_does(module: Module) -> Module:
+    """The module with the sizes that follow from main's. It is inlined, and loses composites."""
+    extension: Any = importlib.import_module("jaxlib._jax")
+    try:
+        return parse(extension.mlir.refine_polymorphic_shapes(to_bytecode(module)))
+    except extension.JaxRuntimeError as error:
+        raise _Refused(error) from None
+
+
 def to_bytecode(module: Module) -> bytes:
     written = io.BytesIO()
     module.operation.write_bytecode(written)

@@ -23,6 +23,8 @@ _PASSES = (
     "func.func(stablehlo-check-shape-assertions)",
     "symbol-dce",
 )
+# JAX writes custom calls of these names for the dynamic ops that StableHLO lacks.
+_XLA_DYNAMIC = "stablehlo.dynamic_"
 # XLA has no quantized types.
 _QUANTIZING = ("stablehlo.uniform_quantize", "stablehlo.uniform_dequantize")
 _QUANTIZED_AS_INTEGERS = (
@@ -37,12 +39,9 @@ def fix_sizes(module: Module, input_types: Sequence[TensorType]) -> list[TensorT
 
     Composites come out as composites, each with a decomposition of its own.
     """
-    main = mlir.main_function(module)
-    _separate_calls(module, main)
-    types = ",".join(str(mlir_types.tensor_type(type)) for type in input_types)
-    arguments = [f"stablehlo-refine-arguments{{types='{types}'}}"] if types else []
+    _separate_calls(module, mlir.main_function(module))
     try:
-        mlir.run_passes(module, [*arguments, "stablehlo-refine-shapes"])
+        mlir.run_passes(module, [*_argument_passes(input_types), "stablehlo-refine-shapes"])
         _size_bitcasts(module)
         mlir.run_passes(module, _PASSES)
     except ir.MLIRError as error:
@@ -50,7 +49,16 @@ def fix_sizes(module: Module, input_types: Sequence[TensorType]) -> list[TensorT
         given = show_types(input_types)
         raise ShapeError(f"the program cannot take {given}"[:300], cause[:500]) from None
     _restore_composites(module)
-    results = [mlir_types.read_type(type, "out") for type in main.type.results]
+    return _result_types(module)
+
+
+def _argument_passes(input_types: Sequence[TensorType]) -> list[str]:
+    types = ",".join(str(mlir_types.tensor_type(type)) for type in input_types)
+    return [f"stablehlo-refine-arguments{{types='{types}'}}"] if types else []
+
+
+def _result_types(module: Module) -> list[TensorType]:
+    results = [mlir_types.read_type(t, "out") for t in mlir.main_function(module).type.results]
     if not all(type.is_static for type in results):
         raise ShapeError(f"the sizes of the results {show_types(results)} depend on the data")
     return results
@@ -76,7 +84,11 @@ def fixed_entry(
     try:
         with mlir.context():
             module, results = modules.open_entry(entry), entry.signature.output_types
-            if entry.signature.is_symbolic or not entry.signature.knows_outputs:
+            if any(call.startswith(_XLA_DYNAMIC) for call in modules.custom_calls(module)):
+                mlir.run_passes(module, _argument_passes(input_types))
+                module = mlir.refine_as_xla_does(module)
+                results = _result_types(module)
+            elif entry.signature.is_symbolic or not entry.signature.knows_outputs:
                 results = fix_sizes(module, input_types)
             if any(op.name in _QUANTIZING for op in modules.operations(module)):
                 mlir.run_passes(module, _QUANTIZED_AS_INTEGERS)

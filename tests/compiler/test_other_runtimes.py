@@ -54,6 +54,9 @@ symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2*b, 3"), "float32")
 for name, spec in (("fixed", x), ("symbolic", symbolic)):
     exported = jax.export.export(jax.jit(f))(spec, y)
     open(f"{sys.argv[1]}/{name}.mlirbc", "wb").write(exported.mlir_module_serialized)
+for name, g in (("sums", lambda x: jnp.cumsum(x, 0)), ("qr", jnp.linalg.qr)):
+    exported = jax.export.export(jax.jit(g))(symbolic if name == "sums" else x)
+    open(f"{sys.argv[1]}/{name}.mlirbc", "wb").write(exported.mlir_module_serialized)
 open(f"{sys.argv[1]}/lowered.mlir", "w").write(jax.jit(f, donate_argnums=0).lower(x, y).as_text())
 np.savez(f"{sys.argv[1]}/arrays.npz", x, y, *f(x, y))
 """
@@ -73,5 +76,7 @@ def test_modules_from_jax_agree_with_jax(tmp_path):
         for results in (model(on_device, y), traced(on_device, y)):
             for actual, wanted in zip(results, expected, strict=True):
                 np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(hl.load(tmp_path / "sums.mlirbc")(x), x.cumsum(0), atol=1e-6)
+    assert "lapack_sgeqrf_ffi" in hl.describe(tmp_path / "qr.mlirbc")["custom_calls"]
     with pytest.raises(hl.ShapeError, match=r"cannot take \(f32\[3,3\](?s:.*)2\*b"):
         model(x[:3], y)
