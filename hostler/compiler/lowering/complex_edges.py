@@ -117,7 +117,18 @@ def mended(edges: Edges, z: Value, result: Value) -> Value:
     return build.make_complex(u, _negated_by(build.imag(z), v))
 
 
-def mended_magnitude(z: Value, magnitude: Value) -> Value:
+def _magnitude(z: Value, magnitude: Value) -> Value:
     """An infinite part gives infinity, even beside NaN."""
     a, b = build.absolute(build.real(z)), build.absolute(build.imag(z))
     return select(equal(a, inf) | equal(b, inf), inf, magnitude)
+
+
+def _sign(z: Value, sign: Value) -> Value:
+    return select(equal(z, 0), 0, select(is_nan(z), complex(nan, nan), sign))
+
+
+# Functions that are not analytic: (z, what XLA gives for it) -> the right value.
+REPAIRS: dict[type[ops.Op], Callable[[Value, Value], Value]] = {
+    ops.Abs: _magnitude,
+    ops.Sign: _sign,
+}

@@ -74,8 +74,8 @@ def _at_complex_edges(plain: Rule, scope: Scope, node: Node, x: MlirValue) -> Ml
     if node.operands[0].dtype not in dtypes.COMPLEX:
         return plain(scope, node, x)
     values = [*node.operands, *node.results]
-    if isinstance(node.op, ops.Abs):
-        return scope.compose(complex_edges.mended_magnitude, node, values, x, plain(scope, node, x))
+    if repair := complex_edges.REPAIRS.get(type(node.op)):
+        return scope.compose(repair, node, values, x, plain(scope, node, x))
     edges = complex_edges.EDGES[type(node.op)]
     folded = scope.compose(partial(complex_edges.reflected, edges), node, node.operands, x)
     return scope.compose(
@@ -84,5 +84,5 @@ def _at_complex_edges(plain: Rule, scope: Scope, node: Node, x: MlirValue) -> Ml
 
 
 # Last, since this goes around the rules above.
-_WITH_EDGES: list[type[ops.Op]] = [ops.Abs, *complex_edges.EDGES]
+_WITH_EDGES = [*complex_edges.REPAIRS, *complex_edges.EDGES]
 LOWERINGS.update({op: partial(_at_complex_edges, LOWERINGS[op]) for op in _WITH_EDGES})

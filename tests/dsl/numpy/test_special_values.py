@@ -58,6 +58,11 @@ def test_complex_functions_follow_c99_on_cuts_and_at_infinity(dtype):
             assert_allclose(actual, wanted, *[20 * np.finfo(dtype).eps] * 2, err_msg=name)
 
 
+def test_the_sign_of_a_complex_zero_or_nan():
+    signs = np.asarray(hl.sign(np.array([complex(-0.0, -0.0), complex(0, nan)])))
+    assert_same_bits(signs.view(float), np.array([0, 0, nan, nan]))
+
+
 def test_division_rounds_down_and_the_remainder_has_the_divisors_sign():
     x, y = hl.asarray([-7, 7, 5, -(2**31)]), hl.asarray([2, -2, 0, -1])
     assert (x // y).tolist() == [-4, -4, 0, -(2**31)]
