@@ -102,7 +102,9 @@ def mended(edges: Edges, z: Value, result: Value) -> Value:
     """f(z), from what XLA gives for `reflected(z)`."""
     folded = reflected(edges, z)
     parts = [build.real(folded), build.imag(folded)]
-    u, v = build.real(result), build.imag(result)
+    # NaN beside a finite part gives NaN in both, unless a row says otherwise.
+    lost = (is_nan(parts[0]) & is_finite(parts[1])) | (is_finite(parts[0]) & is_nan(parts[1]))
+    u, v = select(lost, nan, build.real(result)), select(lost, nan, build.imag(result))
     for where, real, imaginary in edges.rows(*(parts[::-1] if edges.circular else parts)):
         if edges.circular and edges.parity == "odd":
             real, imaginary = imaginary, real

@@ -73,7 +73,7 @@ def _magnitude(x: Value) -> Value:
 abs = _unary("abs", _magnitude, "The magnitude.", inexact=False)
 negative = _unary("negative", ops.Neg(), "`-x`.", inexact=False)
 positive = _unary("positive", lambda x: x, "`+x`.", inexact=False)
-sign = _unary("sign", ops.Sign(), "-1, 0 or 1, and `x / abs(x)` if complex.", inexact=False)
+sign = _unary("sign", formulas.sign, "-1, 0 or 1, and `x / abs(x)` if complex.", inexact=False)
 square = _unary("square", ops.Square(), "`x * x`.", inexact=False)
 reciprocal = _unary("reciprocal", lambda x: 1 / x, "`1 / x`.")
 bitwise_invert = _unary("bitwise_invert", ops.Not(), "`~x`.", inexact=False)

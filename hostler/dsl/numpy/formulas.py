@@ -41,6 +41,12 @@ def _bits(x: Value) -> Value:
     return build.bitcast(stop_gradient(x), dtypes.integer_of_width(x.dtype, signed=True))
 
 
+def sign(x: Value) -> Value:
+    """The op keeps the sign of a zero, and NumPy does not."""
+    signs = build.sign(x)
+    return select(equal(signs, 0), 0, signs) if x.dtype in dtypes.FLOAT else signs
+
+
 def signbit(x: Value) -> Value:
     check_real("signbit", x)
     return (_bits(x) if x.dtype in dtypes.FLOAT else x) < 0

@@ -46,7 +46,7 @@ def test_real_functions_of_two_edges_are_numpys_down_to_the_sign(dtype):
 
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
 def test_complex_functions_follow_c99_on_cuts_and_at_infinity(dtype):
-    z = np.array([complex(a, b) for a, b in PAIRS.T], dtype)
+    z = np.array([complex(a, b) for a, b in [*PAIRS.T, (3e38, nan), (nan, 3e38)]], dtype)
     names = "abs sqrt exp log log1p sinh cosh tanh asinh acosh atanh sin cos tan asin acos atan"
     for name, result in apply_each(names.split(), z):
         expected = getattr(np, name)(z)
@@ -58,7 +58,8 @@ def test_complex_functions_follow_c99_on_cuts_and_at_infinity(dtype):
             assert_allclose(actual, wanted, *[20 * np.finfo(dtype).eps] * 2, err_msg=name)
 
 
-def test_the_sign_of_a_complex_zero_or_nan():
+def test_the_sign_of_a_zero_or_nan():
+    assert_same_bits(np.asarray(hl.sign([-0.0, nan, -2])), np.array([0, nan, -1]))
     signs = np.asarray(hl.sign(np.array([complex(-0.0, -0.0), complex(0, nan)])))
     assert_same_bits(signs.view(float), np.array([0, 0, nan, nan]))
 
