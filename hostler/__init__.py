@@ -16,6 +16,8 @@ from hostler.dsl.autodiff import (
 )
 from hostler.dsl.control import cond, fori_loop, scan, switch, while_loop
 from hostler.dsl.custom import checkpoint, custom_jvp, custom_vjp
+from hostler.dsl.debugging import check, debug_nans, debug_print
+from hostler.dsl.exchange import from_dlpack
 from hostler.dsl.export import export
 from hostler.dsl.jit import jit
 from hostler.dsl.model import Model, load
@@ -32,6 +34,7 @@ from hostler.ir.errors import (
     DeviceError,
     DTypeError,
     Error,
+    ExchangeError,
     IndexingError,
     IntegerRangeError,
     ParseError,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +15,7 @@ from hostler.dsl import values
 from hostler.dsl.array import Array
 from hostler.dsl.tracing import Parameter, Traced, Weak
 from hostler.ir.builder import Captured, escape_error
-from hostler.ir.errors import DeviceError
+from hostler.ir.errors import CheckError, DeviceError, Error
 from hostler.ir.graph import Graph
 from hostler.ir.types import TensorType
 from hostler.runtime import buffers, devices, pjrt
@@ -22,7 +24,9 @@ from hostler.runtime.devices import Device, DeviceLike
 from hostler.runtime.executable import Executable
 from hostler.runtime.pjrt import Buffer, TreeDef
 from hostler.runtime.specialize import Options
+from hostler.transforms.effects import NAN_MESSAGE, with_nan_checks
 from hostler.transforms.expand import prepare
+from hostler.transforms.simplify import simplify
 
 # What an argument is: a buffer, a NumPy array (its type), or a Python scalar.
 Source = Placed | TensorType | Weak
@@ -76,7 +80,12 @@ def _transfer(source: Source, held: Any, placed: Placed) -> Buffer:
 
 
 class Launcher:
-    """Runs an executable on arguments that are as `sources` says, followed by `bound` buffers."""
+    """Runs an executable on arguments that are as `sources` says, followed by `bound` buffers.
+
+    `graph` is what it was compiled from, if that is at hand, for finding NaNs.
+    """
+
+    finds_nans = os.environ.get("HOSTLER_DEBUG_NANS", "").strip() not in ("", "0")
 
     def __init__(
         self,
@@ -86,7 +95,12 @@ class Launcher:
         result_tree: TreeDef,
         committed: bool,
         int_uses: Sequence[tuple[int, Any, Any]] = (),
+        graph: Graph | None = None,
     ) -> None:
+        self.graph = graph
+        # Whether the graph's lines are those of an earlier call, as an eager operation's are.
+        self.lines_are_stale = False
+        self._with_nan_checks: Executable | None = None
         self.executable = executable
         device = executable.device
         self._run = executable.run
@@ -110,10 +124,29 @@ class Launcher:
                 held[index] = _transfer(source, held[index], placed)
         held += self._bound
         try:
-            results = self._run_donating(held) if self._donated else self._run(held)
+            if self.finds_nans and self.graph is not None:
+                results = self._run_finding_nans(self.graph, held)
+            else:
+                results = self._run_donating(held) if self._donated else self._run(held)
+        except Error:
+            raise
         except (pjrt.XlaError, ValueError) as error:
             raise buffers.device_error("running the program", error) from None
         return self._unflatten(map(Array, results, self._results))
+
+    def _run_finding_nans(self, graph: Graph, held: list[Buffer]) -> list[Buffer]:
+        """A NaN that is masked before it reaches a result does no harm, and is not reported."""
+        if self._with_nan_checks is None:
+            options = dataclasses.replace(self.executable.options, donated=())
+            checked = prepare(with_nan_checks(simplify(graph)))
+            self._with_nan_checks = _compile(checked, self.executable.device, options)
+        results, failures = self._with_nan_checks.run_to_end(held)
+        for failure in failures:
+            if not failure.message.startswith(NAN_MESSAGE):
+                raise failure
+        if failures and any(np.isnan(buffers.to_host(y)).any() for y in results):
+            raise CheckError(failures[0].message) if self.lines_are_stale else failures[0]
+        return results
 
     def _run_donating(self, held: list[Buffer]) -> list[Buffer]:
         # A buffer that the program reads in a second place cannot be given up, so a copy is.
@@ -151,4 +184,6 @@ def launcher_for(
             buffers.move(held, placed) if on_device else buffers.to_device(held, placed, True)
         )
     executable = _compile(prepare(traced.graph), target, options)
-    return Launcher(executable, sources, bound, traced.result_tree, committed, traced.int_uses)
+    return Launcher(
+        executable, sources, bound, traced.result_tree, committed, traced.int_uses, traced.graph
+    )

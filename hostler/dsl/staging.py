@@ -132,6 +132,7 @@ def operation(function: Callable[P, Any]) -> Callable[P, Any]:
             int_uses = tuple((index, dtype, None) for index, dtype, _ in traced.int_uses)
             traced = dataclasses.replace(traced, int_uses=int_uses)
             launcher = launcher_for(traced, sources, kwargs.get("device"))
+            launcher.lines_are_stale = True
             with _eager_lock:
                 _eager[key] = launcher
                 if len(_eager) > MAX_EAGER_PROGRAMS:

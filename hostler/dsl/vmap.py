@@ -38,7 +38,8 @@ def _lane_count(mapped: dict[str, Value], axis_size: Any) -> Size:
     for name, size in sizes:
         if size != sizes[0][1]:
             raise ShapeError(
-                f"vmap maps over sizes that disagree: {sizes[0][0]} has {sizes[0][1]}, and {name} has {size}"
+                f"vmap maps over sizes that disagree: {sizes[0][0]} has {sizes[0][1]}, "
+                f"and {name} has {size}"
             )
     return sizes[0][1]
 

@@ -82,5 +82,9 @@ class DeviceError(Error, RuntimeError):
     """A device is missing, or a transfer or a run on it failed."""
 
 
+class ExchangeError(DeviceError, BufferError):
+    """Memory cannot be shared through DLPack."""
+
+
 class CheckError(Error, ValueError):
     """A run-time check failed."""

@@ -9,6 +9,7 @@ import functools
 import glob
 import importlib.util
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from hostler.ir.errors import DeviceError
@@ -50,3 +51,43 @@ def client() -> pjrt.Client:
         return pjrt.xla_client.make_c_api_client("cuda", {"preallocate": False}, None)
     except pjrt.XlaError as error:
         raise DeviceError("there is no GPU that CUDA can use", str(error), INSTALL_HINT) from None
+
+
+def _plugin_module(name: str) -> Any:
+    """A module of the plugin's other package, which holds its kernels and does not import jax."""
+    version = os.path.basename(os.path.dirname(plugin_path() or "")).removeprefix("xla_")
+    return importlib.import_module(f"jax_{version}_plugin.{name}")
+
+
+def _register(targets: Mapping[str, Any]) -> None:
+    extension = _plugin_module("cuda_plugin_extension")
+    for name, handler in targets.items():
+        extension.register_custom_call_target(plugin(), name, handler, "CUDA", 1)
+
+
+@functools.cache
+def register_callbacks() -> None:
+    """Lets compiled code call Python on the host."""
+    extension = _plugin_module("cuda_plugin_extension")
+    for name, description in extension.ffi_types().items():
+        extension.register_custom_type(plugin(), name, description)
+    _register(extension.ffi_handlers())
+
+
+@functools.cache
+def register_solvers() -> bool:
+    """Makes cuSOLVER's targets known. False if the plugin's kernels are not installed."""
+    try:
+        listed = (
+            _plugin_module("_solver").registrations() | _plugin_module("_linalg").registrations()
+        )
+    except ImportError:
+        return False
+    _register(
+        {
+            name: handler
+            for name, handler in listed.items()
+            if name.endswith(("_ffi", "_permutation"))
+        }
+    )
+    return True

@@ -6,9 +6,12 @@ Some of jaxlib's own helpers import `jax` from C++. Nothing here calls one of th
 from __future__ import annotations
 
 import ctypes
+import functools
 import importlib
 import math
 import os
+import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +22,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 from jaxlib import version as _version
 from jaxlib import xla_client as _xla_client
+
+from hostler.compiler import mlir
 
 _jax: Any = importlib.import_module("jaxlib._jax")
 xla_client: Any = _xla_client
@@ -84,16 +89,74 @@ def _fetch_by_address(buffer: Buffer) -> np.ndarray[Any, Any]:
     buffer.block_until_ready()
     array = np.empty(aval.shape, aval.dtype)
     if count:
-        # The first field of a DLPack tensor is the address of its data.
-        capsule = _jax.buffer_to_dlpack_managed_tensor(buffer)
-        prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        tensor = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-        ctypes.memmove(array.ctypes.data, ctypes.c_void_p.from_address(tensor), count)
+        capsule = to_dlpack(buffer, None)
+        ctypes.memmove(array.ctypes.data, read_dlpack(capsule).data, count)
     return array
 
 
 class _PinnedHost(SingleDevice):
     memory_kind = "pinned_host"  # type: ignore[assignment]
+
+
+class DLTensor(ctypes.Structure):
+    """The start of what a DLPack capsule points to, as dlpack.h lays it out."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+    )
+
+
+def read_dlpack(capsule: Any) -> DLTensor:
+    """Valid for as long as the capsule lives, unused."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    return DLTensor.from_address(address)
+
+
+def to_dlpack(buffer: Buffer, stream: int | None) -> Any:
+    return _jax.buffer_to_dlpack_managed_tensor(buffer, stream)
+
+
+def waiting_stream(device: DeviceHandle) -> int:
+    """The CUDA stream on which a producer must make its array ready."""
+    return int(device.get_stream_for_external_ready_events())
+
+
+class _WithoutJax(threading.local):
+    """An import finder that refuses `jax`, in the threads that ask it to."""
+
+    active = False
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if self.active and name == "jax":
+            raise ImportError(name)
+
+
+def from_dlpack(
+    capsule: Any,
+    aval: Any,
+    sharding: Any,
+    device: DeviceHandle,
+    stream: int | None,
+    copy: bool | None,
+) -> Buffer:
+    # jaxlib tries to import jax here, for a description of the array that we replace anyway.
+    finder = _WithoutJax()
+    finder.active = True
+    sys.meta_path.insert(0, finder)
+    try:
+        buffer = _jax.dlpack_managed_tensor_to_buffer(capsule, device, stream, copy)
+    finally:
+        sys.meta_path.remove(finder)
+    return buffer._rewrap_with_aval_and_sharding(aval, sharding)
 
 
 def result_handler(aval: Any, sharding: Any) -> Any:
@@ -109,10 +172,46 @@ def compile_options(device: DeviceHandle, flags: Mapping[str, Any]) -> Any:
     return options
 
 
-def compile(bytecode: bytes, device: DeviceHandle, flags: Mapping[str, Any]) -> LoadedExecutable:
-    """`flags` are XLA's, for this compile alone."""
-    devices = xla_client.DeviceList((device,))
-    return device.client.compile_and_load(bytecode, devices, compile_options(device, flags))
+def compile(
+    bytecode: bytes, device: DeviceHandle, flags: Mapping[str, Any], callbacks: Sequence[Any] = ()
+) -> LoadedExecutable:
+    """`flags` are XLA's, for this compile alone. The program calls `callbacks` by their index."""
+    devices, options = xla_client.DeviceList((device,)), compile_options(device, flags)
+    if not callbacks:
+        return device.client.compile_and_load(bytecode, devices, options)
+    # Only the overload that takes a module also takes callbacks.
+    with mlir.context():
+        module = mlir.deserialize(bytecode)
+        return device.client.compile_and_load(module, devices, options, list(callbacks))
+
+
+def deserialize(stored: bytes, device: DeviceHandle, flags: Mapping[str, Any]) -> LoadedExecutable:
+    """An executable from the bytes of its `serialize()`."""
+    devices, options = xla_client.DeviceList((device,)), compile_options(device, flags)
+    return device.client.deserialize_executable(stored, devices, options)
+
+
+def describe_device(device: DeviceHandle) -> str:
+    client = device.client
+    return f"{client.platform} {client.platform_version} {device.device_kind} {device.id}"
+
+
+def run_to_end(
+    executable: LoadedExecutable, buffers: Sequence[Buffer], handlers: Sequence[Any]
+) -> list[Buffer]:
+    """Waits for the whole program, even for work that no result depends on."""
+    started = executable.execute_sharded(buffers, with_tokens=True)
+    started.consume_token().block_until_ready()
+    return started.consume_with_handlers(handlers)
+
+
+@functools.cache
+def register_lapack() -> None:
+    """Makes LAPACK's targets known. They are SciPy's, whose import takes a while."""
+    lapack: Any = importlib.import_module("jaxlib.lapack")
+    for name, handler, api_version in lapack.registrations()["cpu"]:
+        xla_client.register_custom_call_target(name, handler, "cpu", api_version)
+    lapack.prepare_lapack_call("potrf_ffi", np.float32)
 
 
 def runner(

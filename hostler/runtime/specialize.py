@@ -10,6 +10,9 @@ from hostler.compiler import mlir, mlir_types, modules, refine
 from hostler.ir.errors import ArgumentError
 from hostler.ir.types import TensorType
 from hostler.runtime.devices import Device
+from hostler.runtime.kernels.effects import HostEffects
+from hostler.runtime.kernels.swap import Swapper
+from hostler.runtime.kernels.table import Choice
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,12 @@ class Specialized(NamedTuple):
     bytecode: bytes
     # XLA's flags for this compile.
     flags: dict[str, Any]
+    choices: Sequence[Choice] = ()
+    effects: HostEffects | None = None
+
+
+# An artifact names each kind of op that it holds, so most need no closer look.
+_SITE_NAMES = (b"composite_v", b"cholesky_v", b"triangular_solve_v")
 
 
 def specialize(
@@ -42,15 +51,24 @@ def specialize(
     options: Options,
 ) -> Specialized:
     """The order is: fix the sizes, then swap kernels, then mark what is donated."""
-    if not (options.symbolic or options.donated):
+    has_sites = any(name in bytecode for name in _SITE_NAMES)
+    if not (options.symbolic or options.donated or has_sites):
         return Specialized(bytecode, {})
     with mlir.context():
         module = mlir.deserialize(bytecode)
         if options.symbolic:
             refine.fix_sizes_as_declared(module, input_types, output_types)
+        swapper = Swapper(
+            module, device, 'kernels="portable"' if options.kernels == "portable" else None
+        )
+        if has_sites:
+            swapper.run()
         if options.donated:
             _alias_donated(module, input_types, output_types, options.donated)
-        return Specialized(mlir.serialize(module, mlir.NEWEST_VERSION), {})
+        effects = swapper.effects if swapper.effects.callbacks else None
+        return Specialized(
+            mlir.serialize(module, mlir.NEWEST_VERSION), {}, swapper.choices, effects
+        )
 
 
 def _alias_donated(

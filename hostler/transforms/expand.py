@@ -12,6 +12,7 @@ from hostler.ir.table import RuleTable
 from hostler.transforms import equivalents
 from hostler.transforms.batching import vectorize
 from hostler.transforms.decompose import as_composite
+from hostler.transforms.effects import order_effects
 from hostler.transforms.rewrite import rewrite
 from hostler.transforms.simplify import simplify
 
@@ -24,7 +25,7 @@ EXPANSIONS = RuleTable()
 
 def prepare(graph: Graph) -> Graph:
     """The graph as lowering takes it. Nothing can be differentiated after this."""
-    return simplify(expand(graph))
+    return simplify(order_effects(expand(graph)))
 
 
 def expand(graph: Graph) -> Graph:

@@ -82,7 +82,7 @@ DERIVATIVE_CASES = [
 def test_derivatives_match_finite_differences(case, dtype, rng):
     f = Smooth(case, case.inputs(rng, dtype))
     u, v = random_like(rng, f.x), random_like(rng, f.x)
-    types = [t for t in hl.trace(f, f.x).output_types]
+    types = hl.trace(f, f.x).output_types
     w = random_like(rng, [np.empty(t.shape, t.dtype) for t in types])
 
     def derivatives(x, u, v, w):

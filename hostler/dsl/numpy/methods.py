@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from hostler.dsl import promotion, values
+from hostler.dsl import exchange, promotion, values
 from hostler.dsl.array import Array, WeakScalar
 from hostler.dsl.numpy import (
     creation,
@@ -224,6 +224,8 @@ def attach() -> None:
         "transpose": _transpose,
         "permute": _transpose,
         "to_device": _to_device,
+        "__dlpack__": exchange.to_dlpack,
+        "__dlpack_device__": exchange.dlpack_device,
     }
     for name, member in members.items():
         setattr(Array, name, member)

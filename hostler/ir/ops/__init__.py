@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 from hostler.ir.ops.base import *
 from hostler.ir.ops.control import *
+from hostler.ir.ops.effects import *
 from hostler.ir.ops.elementwise import *
 from hostler.ir.ops.foreign import *
 from hostler.ir.ops.fourier import *

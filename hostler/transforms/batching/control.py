@@ -23,6 +23,11 @@ def _must_not_idle(graph: Graph) -> bool:
     return graph.has_effects or ops.While in graph.op_classes
 
 
+def _prints(op: ops.Op) -> bool:
+    """An idle lane must print nothing, so such an op runs on one lane after another."""
+    return any(ops.DebugPrint in region.op_classes for region in op.regions)
+
+
 def _run_active(lanes: Lanes, graph: Graph, xs: Values, batched: Flags, active: Value) -> Values:
     """Runs the graph on all lanes so that the idle ones cause no NaN gradient and no endless loop.
 
@@ -53,6 +58,9 @@ def _cond(op: ops.Cond, lanes: Lanes, xs: Values, batched: Flags) -> Values:
         wanted = VARIES.any_branch(op, flags)
         return emit_all(op.map_regions(lambda branch: lanes.graph(branch, flags, wanted)), *xs)
 
+    if _prints(op):
+        return lanes.in_turn(lambda *lane: emit_all(op, *lane), xs, batched)
+
     def merge(branch: Graph, taken: Value, results: Values) -> Values:
         def run() -> Values:
             fresh = _run_active(lanes, branch, operands, flags, taken)
@@ -78,6 +86,9 @@ def _while(op: ops.While, lanes: Lanes, xs: Values, batched: Flags) -> Values:
         condition = lanes.graph(op.condition, flags, (False,))
         body = lanes.graph(op.body, flags, flags[:count])
         return emit_all(op.replace(condition=condition, body=body), *xs)
+
+    if _prints(op):
+        return lanes.in_turn(lambda *lane: emit_all(op, *lane), xs, flags)
 
     def step(going: Value, *carry: Value) -> Values:
         fresh = _run_active(lanes, op.body, [*carry, *xs[count:]], flags, going)

@@ -31,4 +31,5 @@ def as_composite(op: ops.CompositeOp, operands: ops.Types) -> ops.Composite:
     types = [TensorType(map(rename, type.shape), type.dtype) for type in operands]
     body = closed_graph(functools.partial(DECOMPOSITIONS[type(op)], op), types)
     options = tuple((name, held) for name, held in op.attributes.items() if held is not None)
-    return ops.Composite(f"hostler.{op.name}", op.version, options, body)
+    kind = ops.EffectComposite if op.effectful else ops.Composite
+    return kind(f"hostler.{op.name}", op.version, options, body)

@@ -102,7 +102,7 @@ def _reverse(op: ops.While, xs: Values, wanted: Flags, given: Flags) -> tuple[Va
         table = build.constant(coverage(slots), dtypes.int32)
 
         def undo_step(left: Value, top: Value, *rest: Value) -> Values:
-            """Reverses step `left - 1`. A stack entry is a step's number and the carry before it."""
+            """Reverses step `left - 1`. The stack holds steps' numbers and their first carries."""
             stack, totals = rest[: count + 1], rest[count + 1 :]
 
             def push_next(top: Value, at: Value, *held: Value) -> Values:

@@ -1,0 +1,24 @@
+"""Batching rules of prints and checks."""
+
+from __future__ import annotations
+
+from hostler.ir import build, ops, regions
+from hostler.ir.builder import emit_all
+from hostler.ir.graph import Value
+from hostler.transforms.batching.core import BATCHING, Lanes
+from hostler.transforms.dependence import Flags
+
+
+@BATCHING.rule(ops.DebugPrint)
+def _print(op: ops.Op, lanes: Lanes, xs: list[Value], batched: Flags) -> list[Value]:
+    return lanes.in_turn(lambda *shown: emit_all(op, *shown), xs, batched)
+
+
+@BATCHING.rule(ops.Check)
+def _check(op: ops.Op, lanes: Lanes, xs: list[Value], batched: Flags) -> list[Value]:
+    """The message shows the first lane that fails."""
+    (holds,) = lanes.widen(xs[:1], batched[:1])
+    by_lane = build.reduce_all(holds, range(1, holds.rank))
+    first = regions.arg_extreme(by_lane, 0, largest=False)
+    listed = zip(xs[1:], batched[1:], strict=True)
+    return emit_all(op, by_lane, *(build.take(x, [0], [first]) if has else x for x, has in listed))
