@@ -5,6 +5,7 @@ from hostler.ir.ops.base import *
 from hostler.ir.ops.control import *
 from hostler.ir.ops.effects import *
 from hostler.ir.ops.elementwise import *
+from hostler.ir.ops.factorizations import *
 from hostler.ir.ops.foreign import *
 from hostler.ir.ops.fourier import *
 from hostler.ir.ops.indexing import *

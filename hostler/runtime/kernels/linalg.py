@@ -1,1 +1,185 @@
-"""LAPACK and cuSOLVER."""
+"""Factorizations and triangular solves by LAPACK on the CPU and cuSOLVER on the GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hostler.ir import build, dtypes, ops, regions
+from hostler.ir.builder import emit_all
+from hostler.ir.graph import Value
+from hostler.ir.types import TensorType
+from hostler.runtime import cuda, pjrt
+from hostler.runtime.kernels.table import Site, kernel
+from hostler.runtime.kernels.vendor_call import VendorCall, column_major
+
+Values = list[Value]
+
+_PREFIXES = {
+    dtypes.float32: "s",
+    dtypes.float64: "d",
+    dtypes.complex64: "c",
+    dtypes.complex128: "z",
+}
+# LAPACK has its own names for the complex forms of these.
+_COMPLEX_NAMES = {"orgqr": "ungqr", "syevd": "heevd"}
+
+
+def _refusal(op_class: type[ops.Op] | None) -> Callable[[Site], str | None]:
+    def refusal(site: Site) -> str | None:
+        if op_class is not None and not site.is_exactly(op_class):
+            return "its types or attributes are not those of hostler's op"
+        if site.operands[0].dtype not in _PREFIXES:
+            return "it takes f32, f64, c64 and c128"
+        if not all(0 < type.size < 2**31 for type in site.operands):
+            return "it takes from 1 to 2**31 elements"
+        if site.device.platform == "gpu" and not cuda.register_solvers():
+            return "the CUDA plugin's kernels are not installed"
+        return None
+
+    return refusal
+
+
+def _on_both(name: str, routine: str, op_class: type[ops.Op] | None = None) -> Callable[..., Any]:
+    on_cpu = kernel(name, f"LAPACK {routine}", "cpu", _refusal(op_class))
+    on_gpu = kernel(name, f"cuSOLVER {routine}", "gpu", _refusal(op_class))
+    return lambda function: on_cpu(on_gpu(function))
+
+
+def _letter(letter: str) -> np.uint8:
+    return np.uint8(ord(letter))
+
+
+def _call(
+    site: Site,
+    routine: str,
+    operands: Sequence[Value],
+    more: Sequence[TensorType],
+    overwrites: int = 0,
+    **config: Any,
+) -> Values:
+    """The first result is the operand that the routine overwrites. Matrices go by columns."""
+    dtype, rank = operands[0].dtype, operands[0].rank
+    target = f"cusolver_{routine}_ffi"
+    if site.device.platform == "cpu":
+        pjrt.register_lapack()
+        own = _COMPLEX_NAMES.get(routine, routine) if dtype in dtypes.COMPLEX else routine
+        target = f"lapack_{_PREFIXES[dtype]}{own}_ffi"
+    results = (operands[overwrites].type, *more)
+    types = [*regions.types_of(operands), *results]
+    layouts = tuple(column_major(rank) if type.rank == rank else None for type in types)
+    return emit_all(
+        VendorCall(target, results, tuple(config.items()), layouts, ((overwrites, 0),)), *operands
+    )
+
+
+def _status(a: Value) -> TensorType:
+    return TensorType(a.shape[:-2], dtypes.int32)
+
+
+def _nan_unless(ok: Value, results: Sequence[Value]) -> Values:
+    def nan(y: Value) -> complex:
+        return complex(math.nan, math.nan) if y.dtype in dtypes.COMPLEX else math.nan
+
+    return [build.select(build.broadcast(ok, y.shape, range(ok.rank)), y, nan(y)) for y in results]
+
+
+def _finite(a: Value) -> tuple[Value, Value]:
+    """Which matrices are finite, and all with zeros for the others, on which LAPACK may not end."""
+    ok = build.reduce_all(build.is_finite(build.real(a)) & build.is_finite(build.imag(a)), [-2, -1])
+    return ok, build.select(ok[..., None, None], a, 0)
+
+
+@_on_both("stablehlo.cholesky", "potrf")
+def _cholesky(site: Site, a: Value) -> Values:
+    lower = bool(site.options.get("lower", False))
+    # The lower factor by rows is the upper one by columns, so the CPU needs no copy in between.
+    by_rows = site.device.platform == "cpu" and a.rank > 2
+    if site.device.platform == "gpu":
+        factor, status = _call(site, "potrf", [a], [_status(a)], lower=lower)
+    elif by_rows:
+        flipped = build.matrix_transpose(a)
+        factor, status = _call(site, "potrf", [flipped], [_status(a)], uplo=_letter("LU"[lower]))
+        factor = build.matrix_transpose(factor)
+    else:
+        factor, status = _call(site, "potrf", [a], [_status(a)], uplo=_letter("UL"[lower]))
+    # Not every library reports a NaN as a failure, but it always reaches the last pivot.
+    ok = build.equal(status, 0) & ~build.is_nan(factor[..., -1, -1])
+    return [build.triangle(y, lower) for y in _nan_unless(ok, [factor])]
+
+
+@kernel("stablehlo.triangular_solve", "LAPACK trsm", "cpu", _refusal(None))
+def _triangular_solve(site: Site, a: Value, b: Value) -> Values:
+    """On the GPU, XLA calls cuBLAS for this op itself."""
+    options, form = site.options, str(site.options["transpose_a"])
+    return _call(
+        site,
+        "trsm",
+        [a, b],
+        [],
+        overwrites=1,
+        side=_letter("RL"[options["left_side"]]),
+        uplo=_letter("UL"[options["lower"]]),
+        trans_x=_letter("C" if "ADJOINT" in form else "N" if "NO_TRANSPOSE" in form else "T"),
+        diag=_letter("NU"[options["unit_diagonal"]]),
+    )
+
+
+@_on_both("hostler.lu", "getrf", ops.Lu)
+def _lu(site: Site, a: Value) -> Values:
+    lu, swaps, _ = _call(site, "getrf", [a], [site.results[1], _status(a)])
+    swaps, index = swaps - 1, build.iota(swaps.shape, -1)
+    count = build.reduce_sum(build.convert(build.not_equal(swaps, index), dtypes.int32), -1)
+
+    def swap(k: Value, order: Value) -> Values:
+        other = build.get_row(swaps, k, -1)[..., None]
+        here, there = build.get_row(order, k, -1)[..., None], build.take_along(order, other, -1)
+        return [
+            build.select(
+                build.equal(index, k), there, build.select(build.equal(index, other), here, order)
+            )
+        ]
+
+    if site.device.platform == "gpu":
+        (order,) = emit_all(VendorCall("cu_lu_pivots_to_permutation", (swaps.type,)), swaps)
+    else:
+        (order,) = regions.for_loop(0, a.shape[-1], swap, [index])
+    return [lu, order, build.equal(count & 1, 1)]
+
+
+@_on_both("hostler.qr", "geqrf and orgqr", ops.Qr)
+def _qr(site: Site, a: Value) -> Values:
+    inner, least = site.results[0].shape[-1], min(a.shape[-2:])
+    packed, scales = _call(site, "geqrf", [a], [a.type.with_shape((*a.shape[:-2], least))])
+    (q,) = _call(
+        site, "orgqr", [build.pad_axis(packed[..., :least], -1, 0, inner - least), scales], []
+    )
+    return [q, build.triangle(packed[..., :inner, :], lower=False)]
+
+
+@_on_both("hostler.eigh", "syevd", ops.Eigh)
+def _eigh(site: Site, a: Value) -> Values:
+    ok, a = _finite(a)
+    config: dict[str, Any] = {"lower": True, "algorithm": np.uint8(0)}
+    if site.device.platform == "cpu":
+        config = {"mode": _letter("NV"[site.options["vectors"]]), "uplo": _letter("L")}
+    v, w, status = _call(site, "syevd", [a], [site.results[0], _status(a)], **config)
+    return _nan_unless(ok & build.equal(status, 0), [w, v][: len(site.results)])
+
+
+@_on_both("hostler.svd", "svd", ops.Svd)
+def _svd(site: Site, a: Value) -> Values:
+    ok, a = _finite(a)
+    vectors, full = site.options["vectors"], site.options["full"] and site.options["vectors"]
+    routine, config = "gesdd", {"mode": _letter("A" if full else "NS"[vectors])}
+    if site.device.platform == "gpu":
+        routine, config = (
+            "gesvd",
+            {"full_matrices": full, "compute_uv": vectors, "transposed": False},
+        )
+    results = [*ops.Svd(True, full).result_types(a.type), _status(a)]
+    _, s, u, vh, status = _call(site, routine, [a], results, **config)
+    return _nan_unless(ok & build.equal(status, 0), [s, u, build.adjoint(vh)][: len(site.results)])

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from hostler.ir.errors import Error
 from hostler.ir.graph import Value
+from hostler.ir.ops import Op
 from hostler.ir.types import TensorType
 from hostler.runtime.devices import Device
 
@@ -21,6 +23,15 @@ class Site:
     operands: tuple[TensorType, ...]
     results: tuple[TensorType, ...]
     device: Device
+
+    def is_exactly(self, op_class: type[Op]) -> bool:
+        """Whether the attributes make that op, and its type rule gives these results."""
+        try:
+            op = op_class(**self.options)
+            given = {name: held for name, held in op.attributes.items() if held is not None}
+            return given == self.options and op.result_types(*self.operands) == self.results
+        except (Error, TypeError):
+            return False
 
 
 class Kernel(NamedTuple):

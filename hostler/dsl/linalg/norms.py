@@ -1,0 +1,123 @@
+"""Norms and other measures of vectors and matrices."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import ml_dtypes
+
+from hostler.dsl.array import Array, ArrayLike
+from hostler.dsl.linalg.factorizations import as_matrices, narrowed, singular_values
+from hostler.dsl.linalg.solving import inv, significant
+from hostler.dsl.numpy import manipulation, reductions
+from hostler.dsl.staging import operation
+from hostler.dsl.values import promote, to_axes, to_value
+from hostler.ir import build, dtypes
+from hostler.ir.errors import ArgumentError, ShapeError
+from hostler.ir.graph import Value
+
+
+def _largest(x: Value, axes: Any) -> Value:
+    """Of magnitudes, so that no elements give 0."""
+    largest = build.reduce_max(x, axes, keepdims=True)
+    return build.select(largest < 0, 0, largest)
+
+
+def _vector_norm(x: Value, axes: tuple[int, ...], order: float) -> Value:
+    sizes = build.absolute(x)
+    if math.isinf(order):
+        return _largest(sizes, axes) if order > 0 else build.reduce_min(sizes, axes, True)
+    if order in (0, 1):
+        terms = sizes if order else build.convert(build.not_equal(sizes, 0), sizes.dtype)
+        return build.reduce_sum(terms, axes, keepdims=True)
+    # Scaling by the extreme keeps the powers from overflowing or vanishing.
+    scale = _vector_norm(build.stop_gradient(sizes), axes, math.copysign(math.inf, order))
+    ordinary = (scale > 0) & (scale < 1 / float(ml_dtypes.finfo(scale.dtype).tiny))
+    ratios = sizes / build.select(ordinary, scale, 1)
+    powers = ratios * ratios if order == 2 else build.power(ratios, order)
+    total = build.reduce_sum(powers, axes, keepdims=True)
+    # The zero vector gets the gradient 0, as it does in abs.
+    zero = build.equal(scale, 0)
+    total = build.select(zero, 1, total)
+    root = build.sqrt(total) if order == 2 else build.power(total, 1 / order)
+    return build.select(zero, 0, build.select(ordinary, scale, 1) * root)
+
+
+@operation
+def vector_norm(
+    x: ArrayLike, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2
+) -> Value:
+    """The `ord`-norm of the elements along some axes, by default all. It does not overflow early."""
+    (value,) = promote(x, inexact=True)
+    if isinstance(ord, str) or ord is None:
+        raise ArgumentError(f"the ord of a vector's norm is a number, not {ord!r}")
+    axes = to_axes(axis, value.rank, "vector_norm")
+    found = _vector_norm(build.convert(value, dtypes.accumulator(value.dtype)), axes, float(ord))
+    return narrowed(found if keepdims else build.squeeze(found, axes), value.dtype)
+
+
+@operation
+def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: Any = "fro") -> Value:
+    """The norm of each matrix: "fro", "nuc", ±1 (columns), ±inf (rows) or ±2 (singular values)."""
+    a, dtype = as_matrices(x, "matrix_norm")
+    if ord in ("fro", None):
+        found = _vector_norm(a, (a.rank - 2, a.rank - 1), 2)
+    elif ord in ("nuc", 2, -2):
+        found = _vector_norm(
+            singular_values(a), (a.rank - 2,), 1 if ord == "nuc" else ord * math.inf
+        )
+    elif ord in (1, -1, math.inf, -math.inf):
+        sums = build.reduce_sum(build.absolute(a), -2 if abs(ord) == 1 else -1)
+        found = _vector_norm(sums, (a.rank - 2,), ord * math.inf)
+    else:
+        raise ArgumentError(
+            f'the ord of a matrix\'s norm is "fro", "nuc", ±1, ±2 or ±inf, not {ord!r}'
+        )
+    return narrowed(build.reshape(found, a.shape[:-2] + (1, 1) * keepdims), dtype)
+
+
+@operation
+def norm(
+    x: ArrayLike, /, ord: Any = None, axis: Any = None, keepdims: bool = False
+) -> Value | Array:
+    """NumPy's norm: of vectors along one axis, of matrices along two, or of all elements."""
+    value = to_value(x)
+    axes = to_axes(axis, value.rank, "norm")
+    if ord is None or len(axes) == 1:
+        return vector_norm(value, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
+    if len(axes) != 2:
+        raise ShapeError(
+            f"norm with an ord takes one or two axes, and has {len(axes)} of {value.type}"
+        )
+    batch = [other for other in range(value.rank) if other not in axes]
+    found = to_value(matrix_norm(build.transpose(value, [*batch, *axes]), ord=ord))
+    return build.expand_dims(found, axes) if keepdims else found
+
+
+@operation
+def cond(x: ArrayLike, /, p: Any = None) -> Value | Array:
+    """The condition number in the norm `p`, by default the ratio of the extreme singular values."""
+    if p in (None, 2, -2):
+        order = p or 2
+        return matrix_norm(x, ord=order) / matrix_norm(x, ord=-order)
+    return matrix_norm(x, ord=p) * matrix_norm(inv(x), ord=p)
+
+
+@operation
+def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Value:
+    """How many singular values exceed rtol times the largest. By default rtol is max(m, n) * eps."""
+    a, dtype = as_matrices(x, "matrix_rank")
+    kept = significant(singular_values(a), a, dtype, rtol)
+    return build.reduce_sum(build.convert(kept, dtypes.int32), -1)
+
+
+def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:
+    """A diagonal of each matrix. A positive offset is above the main one."""
+    return manipulation.diagonal(x, offset, -2, -1)
+
+
+@operation
+def trace(x: ArrayLike, /, *, offset: int = 0, dtype: Any = None) -> Array:
+    """The sum along a diagonal of each matrix."""
+    return reductions.sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)

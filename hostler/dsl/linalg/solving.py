@@ -1,0 +1,178 @@
+"""Linear systems, inverses and determinants. A singular system gives inf or NaN, and no error."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+from hostler.dsl.array import ArrayLike
+from hostler.dsl.linalg.factorizations import (
+    as_matrices,
+    narrowed,
+    singular_triple,
+    singular_values,
+)
+from hostler.dsl.staging import operation
+from hostler.dsl.values import promote, to_value
+from hostler.ir import build, dims, dtypes, matrices, ops
+from hostler.ir.builder import describe_origins, emit, emit_all
+from hostler.ir.dtypes import DType
+from hostler.ir.errors import ArgumentError, ShapeError
+from hostler.ir.graph import Value
+
+
+class SlogdetResult(NamedTuple):
+    sign: Any
+    logabsdet: Any
+
+
+class LstsqResult(NamedTuple):
+    solution: Any
+    residuals: Any
+    rank: Any
+    singular_values: Any
+
+
+class _System:
+    """`a @ x = b`, where b is one vector or stacks of columns, with batch axes that broadcast."""
+
+    def __init__(self, name: str, a: Any, b: Any, square: bool = True) -> None:
+        given, sides = promote(a, b, inexact=True)
+        self.a, self.dtype = as_matrices(given, name, square)
+        self.is_vector = sides.rank == 1
+        rows = sides.shape[max(sides.rank - 2, 0)] if sides.rank else "a scalar"
+        if rows != given.shape[-2]:
+            raise ShapeError(
+                f"{name} cannot solve {given.type} for {sides.type}: {given.shape[-2]} is not {rows}",
+                *describe_origins([given, sides]),
+            )
+        sides = build.convert(sides[:, None] if self.is_vector else sides, self.a.dtype)
+        self.batch = build.common_shape([given.shape[:-2], sides.shape[:-2]])
+        self.b = self.batched(sides)
+
+    def batched(self, x: Value, own_axes: int = 2) -> Value:
+        return build.broadcast_to(x, self.batch + x.shape[x.rank - own_axes :])
+
+    def shaped(self, x: Value) -> Value:
+        return narrowed(x[..., 0] if self.is_vector else x, self.dtype)
+
+
+def _factors(a: Value) -> list[Value]:
+    return emit_all(ops.Lu(), build.stop_gradient(a))
+
+
+@operation
+def solve(x1: ArrayLike, x2: ArrayLike, /) -> Value:
+    """The x with `x1 @ x = x2`, by LU with partial pivoting. x2 is one vector, or matrices."""
+    system = _System("solve", x1, x2)
+    lu, order, _ = _factors(system.a)
+    operands = system.batched(system.a), system.batched(lu), system.batched(order, 1), system.b
+    return system.shaped(emit(ops.LuSolve(), *operands))
+
+
+@operation
+def solve_triangular(
+    a: ArrayLike,
+    b: ArrayLike,
+    /,
+    trans: int | str = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+) -> Value:
+    """The x with `a @ x = b`, reading one triangle of a, as in SciPy.
+
+    `trans` 1 or "T" solves with a's transpose, and 2 or "C" with its conjugate transpose.
+    """
+    form = {"N": 0, "T": 1, "C": 2}.get(trans.upper(), -1) if isinstance(trans, str) else trans
+    if form not in (0, 1, 2):
+        raise ArgumentError(f'trans is 0, 1, 2, "N", "T" or "C", not {trans!r}')
+    system = _System("solve_triangular", a, b)
+    op = ops.TriangularSolve(bool(lower), True, form > 0, bool(unit_diagonal))
+    return system.shaped(
+        emit(op, system.batched(build.conj(system.a) if form == 2 else system.a), system.b)
+    )
+
+
+def _inverse(a: Value) -> Value:
+    return emit(ops.LuSolve(), a, *_factors(a)[:2], matrices.identity_like(a))
+
+
+@operation
+def inv(x: ArrayLike, /) -> Value:
+    """The inverse. To apply it, `solve` is quicker and more exact."""
+    a, dtype = as_matrices(x, "inv", square=True)
+    return narrowed(_inverse(a), dtype)
+
+
+@operation
+def det(x: ArrayLike, /) -> Value:
+    """The determinant. Its gradient, the cofactors, is right for singular matrices too."""
+    a, dtype = as_matrices(x, "det", square=True)
+    return narrowed(emit(ops.LuDeterminant(), a, *_factors(a)), dtype)
+
+
+@operation
+def slogdet(x: ArrayLike, /) -> SlogdetResult:
+    """The determinant's sign and the logarithm of its magnitude: (0, -inf) if it is singular."""
+    a, dtype = as_matrices(x, "slogdet", square=True)
+    lu, _, odd = emit_all(ops.Lu(), a)
+    pivots = matrices.diagonal(lu)
+    sign = build.reduce_prod(build.sign(pivots), -1)
+    magnitude = build.reduce_sum(build.log(build.absolute(pivots)), -1)
+    sign = build.select(odd & build.not_equal(sign, 0), -sign, sign)
+    return SlogdetResult(narrowed(sign, dtype), narrowed(magnitude, dtype))
+
+
+@operation
+def matrix_power(x: ArrayLike, n: int, /) -> Value:
+    """x multiplied by itself n times. A negative n takes the inverse."""
+    wide, dtype = as_matrices(x, "matrix_power", square=True)
+    power = operator.index(n)
+    base, result = narrowed(_inverse(wide), dtype) if power < 0 else to_value(x), None
+    for bit in f"{abs(power):b}".lstrip("0"):
+        result = (
+            base if result is None else result @ result @ base if bit == "1" else result @ result
+        )
+    return result or matrices.identity_like(base)
+
+
+def significant(s: Value, a: Value, dtype: DType, rtol: Any) -> Value:
+    """Which singular values exceed rtol times the largest. By default rtol is max(m, n) * eps."""
+    if rtol is None:
+        longer = build.constant(dims.max_size(*a.shape[-2:]), s.dtype)
+        tolerance = longer * matrices.epsilon(build.constant(0, dtype))
+    else:
+        tolerance = to_value(rtol, s.dtype)[..., None]
+    return s > tolerance * build.reduce_max(s, -1, keepdims=True)
+
+
+def _truncated(a: Value, dtype: DType, rtol: Any) -> tuple[Value, Value, Value]:
+    """V S⁺ and Uᴴ, with no derivative, and which singular values they keep."""
+    u, s, v = singular_triple(build.stop_gradient(a))
+    kept = significant(s, a, dtype, rtol)
+    inverse = build.select(kept | build.is_nan(s), 1 / s, 0)
+    return v * matrices.like(inverse, v)[..., None, :], build.adjoint(u), kept
+
+
+@operation
+def pinv(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Value:
+    """The pseudo-inverse, without the singular values up to rtol times the largest."""
+    a, dtype = as_matrices(x, "pinv")
+    left, right, _ = _truncated(a, dtype, rtol)
+    return narrowed(emit(ops.PseudoInverse(), a, left @ right), dtype)
+
+
+@operation
+def lstsq(a: ArrayLike, b: ArrayLike, /, rcond: ArrayLike | None = None) -> LstsqResult:
+    """The shortest x that minimizes `|a @ x - b|`; the squared residuals; a's rank; its S."""
+    system = _System("lstsq", a, b, square=False)
+    matrix, sides = system.batched(system.a), system.b
+    left, right, kept = _truncated(system.a, system.dtype, rcond)
+    left, right = system.batched(left), system.batched(right)
+    # The factors, applied in turn, give the better value. The pseudo-inverse gives its derivative.
+    smooth = emit(ops.PseudoInverse(), matrix, left @ right) @ sides
+    x = left @ (right @ build.stop_gradient(sides)) + (smooth - build.stop_gradient(smooth))
+    residuals = build.reduce_sum(matrices.squared_magnitude(matrix @ x - sides), -2)
+    rank = build.reduce_sum(build.convert(kept, dtypes.int32), -1)
+    reals = (narrowed(y, system.dtype) for y in (residuals, singular_values(system.a)))
+    return LstsqResult(system.shaped(x), next(reals), rank, next(reals))

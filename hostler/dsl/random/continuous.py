@@ -1,0 +1,235 @@
+"""Continuous distributions. Narrow floats are drawn in float32 and rounded."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import ml_dtypes
+
+from hostler.dsl import values
+from hostler.dsl.array import Array, ArrayLike
+from hostler.dsl.custom import custom_jvp
+from hostler.dsl.random.keys import as_key, as_kind, folded, new_keys, random_bits
+from hostler.dsl.staging import operation
+from hostler.ir import build, dtypes, ops, regions
+from hostler.ir.build import exp, log, select, sqrt
+from hostler.ir.builder import emit
+from hostler.ir.dims import Shape
+from hostler.ir.dtypes import DType
+from hostler.ir.graph import Value
+
+_ROOT_2 = math.sqrt(2)
+# Past this many deviations, erf has too few digits left to tell points of the tail apart.
+_TAIL = 2.0
+
+
+def unit(key: Value, shape: Shape, dtype: DType, open_below: bool = False) -> Value:
+    """Evenly spaced float32 or float64 values in [0, 1), or in (0, 1)."""
+    digits = ml_dtypes.finfo(dtype).nmant + 1
+    drawn = random_bits(key, shape, dtypes.integer_of_width(dtype, signed=False))
+    steps = drawn >> (8 * dtype.itemsize - digits)
+    return build.convert(steps | 1 if open_below else steps, dtype) * 2.0**-digits
+
+
+def standard_normal(key: Value, shape: Shape, dtype: DType) -> Value:
+    return _ROOT_2 * emit(ops.ErfInv(), 2 * unit(key, shape, dtype, open_below=True) - 1)
+
+
+def standard_gumbel(key: Value, shape: Shape, dtype: DType) -> Value:
+    return -log(-log(unit(key, shape, dtype, open_below=True)))
+
+
+def broadcast_parameters(shape: Any, dtype: DType, *parameters: Any) -> list[Value]:
+    """The parameters in the shape asked for, or by default in their common one."""
+    given = build.broadcast_together(*(values.to_value(x, dtype) for x in parameters))
+    return (
+        given if shape is None else [build.broadcast_to(x, values.to_shape(shape)) for x in given]
+    )
+
+
+def _float(dtype: Any, name: str, *parameters: Any) -> tuple[DType, DType]:
+    """The result's dtype, by default that of the parameters, and the one to compute in."""
+    own = values.promote(*parameters, 0.0)[0].dtype if dtype is None else dtype
+    result = as_kind(own, dtypes.FLOAT, name)
+    return result, dtypes.accumulator(result)
+
+
+def _just_below(x: Value, dtype: DType) -> Value:
+    """The largest normal number or zero of `dtype` that is below x, in x's own dtype."""
+    narrow, tiny = build.convert(build.stop_gradient(x), dtype), float(ml_dtypes.finfo(dtype).tiny)
+    pattern = build.bitcast(narrow, dtypes.integer_of_width(dtype, signed=True))
+    below = build.bitcast(select(narrow > 0, pattern - 1, pattern + 1), dtype)
+    return select(build.equal(x, 0), -tiny, build.convert(below, x.dtype))
+
+
+@operation
+def uniform(
+    key: ArrayLike,
+    shape: Any = (),
+    dtype: Any = None,
+    minval: ArrayLike = 0.0,
+    maxval: ArrayLike = 1.0,
+) -> Value:
+    """Uniform on [minval, maxval). Rounding never reaches maxval, in any dtype."""
+    result, wide = _float(dtype, "uniform", minval, maxval)
+    low, high = broadcast_parameters(shape, wide, minval, maxval)
+    drawn = low + unit(as_key(key), low.shape, wide) * (high - low)
+    top = _just_below(high, result)
+    return build.convert(select((drawn > top) & (low < high), top, drawn), result)
+
+
+@operation
+def normal(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Value:
+    """Normal with mean 0 and variance 1, which a complex dtype shares between its parts."""
+    result = as_kind(float if dtype is None else dtype, dtypes.INEXACT, "normal")
+    sizes, wide = values.to_shape(shape), dtypes.accumulator(dtypes.real_part(result))
+    if result not in dtypes.COMPLEX:
+        return build.convert(standard_normal(as_key(key), sizes, wide), result)
+    parts = standard_normal(as_key(key), (*sizes, 2), wide) / _ROOT_2
+    return build.make_complex(parts[..., 0], parts[..., 1])
+
+
+@operation
+def exponential(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Value:
+    """Exponential with mean 1."""
+    result, wide = _float(dtype, "exponential")
+    return build.convert(-log(unit(as_key(key), values.to_shape(shape), wide, True)), result)
+
+
+@operation
+def gumbel(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Value:
+    """The standard Gumbel distribution of maxima."""
+    result, wide = _float(dtype, "gumbel")
+    return build.convert(standard_gumbel(as_key(key), values.to_shape(shape), wide), result)
+
+
+def _mills_ratio(x: Value) -> Value:
+    """P(Z > x) over the density at x, for x >= 2: by erfc, then by Laplace's continued fraction."""
+    near, far = build.minimum(x, 6), build.maximum(x, 6)
+    fraction = far
+    for depth in range(14, 0, -1):
+        fraction = far + depth / fraction
+    direct = math.sqrt(math.pi / 2) * emit(ops.Erfc(), near / _ROOT_2) * exp(near * near / 2)
+    return select(x < 6, direct, 1 / fraction)
+
+
+def _in_tail(u: Value, low: Value, high: Value) -> Value:
+    """The quantile u of the normal on [low, high], by Newton's method on the tail's logarithm."""
+
+    def log_share_above(x: Value) -> Value:
+        return log(_mills_ratio(x) / _mills_ratio(low)) - (x - low) * (x + low) / 2
+
+    wanted = build.log1p(u * emit(ops.Expm1(), log_share_above(build.minimum(high, low + 40))))
+
+    def refine(carry: list[Value], _: list[Value]) -> tuple[list[Value], list[Value]]:
+        return [carry[0] + (log_share_above(carry[0]) - wanted) * _mills_ratio(carry[0])], []
+
+    return regions.scan(refine, [sqrt(low * low - 2 * wanted)], [], 4)[0][0]
+
+
+@operation
+def truncated_normal(
+    key: ArrayLike, lower: ArrayLike, upper: ArrayLike, shape: Any = None, dtype: Any = None
+) -> Value:
+    """The standard normal within [lower, upper], which may be infinite or far out in a tail."""
+    result, wide = _float(dtype, "truncated_normal", lower, upper)
+    low, high = broadcast_parameters(shape, wide, lower, upper)
+    u = unit(as_key(key), low.shape, wide, open_below=True)
+    start, stop = (emit(ops.Erf(), end / _ROOT_2) for end in (low, high))
+    edge = 1 - float(ml_dtypes.finfo(wide).epsneg)
+    drawn = _ROOT_2 * emit(ops.ErfInv(), build.clamp(start + u * (stop - start), -edge, edge))
+    right, left = low > _TAIL, high < -_TAIL
+
+    def with_tails() -> list[Value]:
+        near = select(right, low, select(left, -high, _TAIL))
+        tail = _in_tail(u, near, select(right, high, select(left, -low, 2 * _TAIL)))
+        return [select(right, tail, select(left, -tail, drawn))]
+
+    (drawn,) = regions.cond(build.reduce_any(right | left), [lambda: [drawn], with_tails])
+    return build.convert(build.clamp(drawn, low, high), result)
+
+
+def _marsaglia_tsang(key: Value, a: Value) -> Value:
+    """Gamma for a >= 1, by rejection. Each element's tries depend only on its own index."""
+    d = a - 1 / 3
+
+    def attempt(number: Value, done: Value, kept: Value) -> list[Value]:
+        keys = new_keys(folded(key, number), (2,))
+        z = standard_normal(keys[0], a.shape, a.dtype)
+        step = z * build.rsqrt(9 * d)
+        growth = step * (3 + step * (3 + step))
+        bound = z * z / 2 + d * (3 * build.log1p(step) - growth)
+        accept = (step > -1) & (log(unit(keys[1], a.shape, a.dtype, True)) < bound)
+        return [
+            number + 1,
+            done | accept,
+            select(accept & ~done, d * (1 + step) * build.square(1 + step), kept),
+        ]
+
+    start = [build.constant(0, dtypes.int32), ~(build.is_finite(a) & (a >= 1)), a]
+    return regions.while_loop(lambda _, done, __: ~build.reduce_all(done), attempt, start)[2]
+
+
+def _digamma(x: Value) -> Value:
+    far = x + 10
+    s = 1 / (far * far)
+    series = log(far) - 0.5 / far - s * (1 / 12 - s * (1 / 120 - s * (1 / 252 - s / 240)))
+    return series - sum((1 / (x + k) for k in range(1, 10)), 1 / x)
+
+
+def _quantile_slope(a: Value, x: Value) -> Value:
+    """dx/da at a fixed quantile, -(∂P/∂a) / density, from the series of the distribution P."""
+    a, x = build.convert(a, dtypes.float64), build.convert(x, dtypes.float64)
+    # The series needs about 8 √a terms. For large a, Wilson and Hilferty's cube is as exact.
+    large = a > 1e4
+    root = build.power(x / a, 1 / 3)
+    by_cube = root * root * (1.5 - 0.5 * root + 1 / (6 * a))
+    small_x = select(large, 1, x)
+
+    def add_term(k: Value, term: Value, weight: Value, total: Value) -> list[Value]:
+        term, weight = term * small_x / (a + k), weight - 1 / (a + k)
+        return [k + 1, term, weight, total + term * weight]
+
+    weight = log(small_x) - _digamma(a + 1)
+    start = [build.constant(1, a.dtype), build.full_like(a, 1), weight, weight]
+    total = regions.while_loop(
+        lambda _, term, *__: build.reduce_any(term > 1e-17), add_term, start
+    )[3]
+    return select(large, by_cube, -x / a * total)
+
+
+@custom_jvp
+def _gamma_above_one(key: Array, a: Array) -> Value:
+    return _marsaglia_tsang(key._data, a._data)
+
+
+@_gamma_above_one.defjvp
+def _implicit_derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
+    x = _gamma_above_one(*primals)._data
+    return x, tangents[1]._data * build.convert(_quantile_slope(primals[1]._data, x), x.dtype)
+
+
+def _log_gamma(key: Value, a: Value) -> tuple[Value, Value]:
+    """A draw as (x, s), worth x * exp(s). Below a = 1 it is a draw for a + 1 times u ** (1/a)."""
+    keys, small = new_keys(key, (2,)), a < 1
+    x = _gamma_above_one(keys[0], select(small, a + 1, a))._data
+    shrink = log(unit(keys[1], a.shape, a.dtype, open_below=True)) / a
+    return select(a >= 0, x, math.nan), select(small, shrink, 0)
+
+
+@operation
+def gamma(key: ArrayLike, a: ArrayLike, shape: Any = None, dtype: Any = None) -> Value:
+    """Gamma with shape parameter `a` and scale 1. Its derivative by `a` is an unbiased one."""
+    result, wide = _float(dtype, "gamma", a)
+    x, shrink = _log_gamma(as_key(key), *broadcast_parameters(shape, wide, a))
+    return build.convert(x * exp(shrink), result)
+
+
+@operation
+def beta(key: ArrayLike, a: ArrayLike, b: ArrayLike, shape: Any = None, dtype: Any = None) -> Value:
+    """Beta with the shape parameters `a` and `b`."""
+    result, wide = _float(dtype, "beta", a, b)
+    keys, parameters = new_keys(as_key(key), (2,)), broadcast_parameters(shape, wide, a, b)
+    (x, s), (y, t) = (_log_gamma(keys[index], parameters[index]) for index in range(2))
+    return build.convert(emit(ops.Logistic(), log(x / y) + (s - t)), result)

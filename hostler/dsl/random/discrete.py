@@ -1,0 +1,175 @@
+"""Discrete distributions, and shuffles."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from hostler.dsl import values
+from hostler.dsl.array import Array, ArrayLike
+from hostler.dsl.numpy.scans import cumulative_sum
+from hostler.dsl.numpy.sorting import searchsorted
+from hostler.dsl.random.continuous import broadcast_parameters, standard_gumbel, unit
+from hostler.dsl.random.keys import as_key, as_kind, new_keys, random_bits, words
+from hostler.dsl.staging import operation, user_facing
+from hostler.ir import build, constraints, dims, dtypes, regions
+from hostler.ir.dims import Dim, Shape
+from hostler.ir.errors import DTypeError, ShapeError
+from hostler.ir.graph import Value
+from hostler.ir.ordering import sort_along
+
+_LOW_WORD = 2**32 - 1
+
+
+def _high_product(a: Value, b: Value) -> Value:
+    """The upper 64 bits of a product of two u64."""
+    a_high, a_low, b_high, b_low = a >> 32, a & _LOW_WORD, b >> 32, b & _LOW_WORD
+    cross = a_high * b_low + ((a_low * b_low) >> 32)
+    return a_high * b_high + (cross >> 32) + ((a_low * b_high + (cross & _LOW_WORD)) >> 32)
+
+
+def _below(key: Value, span: Value, wide: bool) -> Value:
+    """Uniform u64 below `span`, as span times a fraction with 32 or more bits to spare."""
+    if not wide:
+        return _high_product(random_bits(key, span.shape, dtypes.uint64), span)
+    keys = new_keys(key, (2,))
+    coarse, fine = (random_bits(keys[index], span.shape, dtypes.uint64) for index in range(2))
+    middle = coarse * span
+    carry = middle + _high_product(fine, span) < middle
+    return _high_product(coarse, span) + build.convert(carry, dtypes.uint64)
+
+
+@operation
+def randint(
+    key: ArrayLike, shape: Any, minval: ArrayLike, maxval: ArrayLike, dtype: Any = dtypes.int32
+) -> Value:
+    """Uniform integers from minval up to, and without, maxval. An empty range gives minval.
+
+    The range is cut to that of the dtype, so `maxval=256` suits uint8.
+    """
+    result = as_kind(dtype, dtypes.INTEGER, "randint")
+    for bound in (minval, maxval):
+        if values.result_dtype(bound) not in dtypes.INTEGER:
+            raise DTypeError(
+                f"the bounds of randint are integers, not {values.to_value(bound).type}"
+            )
+    wide = result.itemsize == 8
+    low, high = broadcast_parameters(shape, result if wide else dtypes.int64, minval, maxval)
+    if not wide:
+        least, most = dtypes.finite_range(result)
+        low, high = build.clamp(low, least, most), build.clamp(high, least, most + 1)
+    span = build.bitcast(build.select(high > low, high - low, 1), dtypes.uint64)
+    return build.convert(low + build.bitcast(_below(as_key(key), span, wide), low.dtype), result)
+
+
+@operation
+def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Any = None) -> Value:
+    """True with probability p."""
+    dtype = dtypes.accumulator(values.result_dtype(p, 0.0))
+    (chance,) = broadcast_parameters(shape, dtype, p)
+    return unit(as_key(key), chance.shape, dtype) < chance
+
+
+@operation
+def categorical(key: ArrayLike, logits: ArrayLike, axis: int = -1, shape: Any = None) -> Value:
+    """Indices along `axis`, with probabilities softmax(logits). Its other axes broadcast to `shape`."""
+    (scores,) = values.promote(logits, inexact=True)
+    scores = build.move_axis(scores, values.to_axis(axis, scores.rank, "categorical"), -1)
+    if scores.shape[-1] == 0:
+        raise ShapeError(f"categorical needs at least one category, and {scores.type} has none")
+    wide = dtypes.accumulator(scores.dtype)
+    # Taking the largest away keeps large logits from rounding the noise off.
+    scores = build.convert(scores, wide)
+    top = build.reduce_max(scores, -1, keepdims=True)
+    scores = build.select(build.equal(scores, top), 0, scores - top)
+    if shape is not None:
+        scores = build.broadcast_to(scores, (*values.to_shape(shape), scores.shape[-1]))
+    return regions.arg_extreme(scores + standard_gumbel(as_key(key), scores.shape, wide), -1, True)
+
+
+def _random_order(key: Value, shape: Shape, axis: int) -> Value:
+    high, low = (build.convert(word, dtypes.uint64) for word in words(key, shape))
+    return regions.sort(
+        [(high << 32) | low, build.iota(shape, axis)], lambda a, b: a[0] < b[0], axis
+    )[1]
+
+
+def _population(x: Any) -> Any:
+    """A count as the static size that it is."""
+    if isinstance(x, Dim) or (hasattr(x, "__index__") and getattr(x, "ndim", 0) == 0):
+        return None, x if isinstance(x, Dim) else operator.index(x)
+    return x, None
+
+
+def _members(x: Any, count: Any, axis: int, name: str) -> tuple[Value, int]:
+    members = build.iota([count], 0) if x is None else values.to_value(x)
+    return members, values.to_axis(axis, members.rank, name)
+
+
+def _pick(members: Value, axis: int, indices: Value) -> Value:
+    taken, rank = build.take(members, [axis], [indices]), indices.rank
+    return build.transpose(
+        taken, [*range(rank, rank + axis), *range(rank), *range(rank + axis, taken.rank)]
+    )
+
+
+@operation
+def _permutation(
+    key: ArrayLike, x: ArrayLike | None, count: Any, axis: int, independent: bool
+) -> Value:
+    members, axis = _members(x, count, axis, "permutation")
+    if independent:
+        return build.take_along(members, _random_order(as_key(key), members.shape, axis), axis)
+    return _pick(members, axis, _random_order(as_key(key), (members.shape[axis],), 0))
+
+
+@user_facing
+def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0, independent: bool = False) -> Array:
+    """x shuffled along an axis, each line on its own if `independent`. An int n stands for arange(n)."""
+    return _permutation(key, *_population(x), axis, independent)
+
+
+@operation
+def _choice(
+    key: ArrayLike,
+    x: ArrayLike | None,
+    count: Any,
+    shape: Any,
+    replace: bool,
+    p: ArrayLike | None,
+    axis: int,
+) -> Value:
+    (members, axis), sizes = _members(x, count, axis, "choice"), values.to_shape(shape)
+    total, wanted = members.shape[axis], dims.product(sizes)
+    if not constraints.fits(dims.min_size(wanted, 1) if replace else wanted, total):
+        raise ShapeError(f"choice cannot take {wanted} of {total}")
+    if p is None and replace:
+        return _pick(members, axis, randint(key, sizes, 0, total)._data)
+    if p is None:
+        return _pick(
+            members, axis, build.reshape(_random_order(as_key(key), (total,), 0)[:wanted], sizes)
+        )
+    (weights,) = values.promote(p, inexact=True)
+    if weights.shape != (total,):
+        raise ShapeError(f"choice needs {total} probabilities, not {weights.type}")
+    weights = build.convert(weights, dtypes.accumulator(weights.dtype))
+    if replace:
+        ends = cumulative_sum(weights)
+        points = unit(as_key(key), sizes, weights.dtype, open_below=True) * ends._data[-1]
+        return _pick(members, axis, searchsorted(ends, points)._data)
+    scores = build.log(weights) + standard_gumbel(as_key(key), (total,), weights.dtype)
+    order = sort_along(scores, build.iota([total], 0), 0, descending=True)
+    return _pick(members, axis, build.reshape(order[:wanted], sizes))
+
+
+@user_facing
+def choice(
+    key: ArrayLike,
+    a: ArrayLike,
+    shape: Any = (),
+    replace: bool = True,
+    p: ArrayLike | None = None,
+    axis: int = 0,
+) -> Array:
+    """Random members of `a` along an axis, with weights `p`. An int n stands for arange(n)."""
+    return _choice(key, *_population(a), shape, replace, p, axis)

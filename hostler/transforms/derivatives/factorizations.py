@@ -1,0 +1,129 @@
+"""Derivatives of factorizations. Between equal eigenvalues or singular values, vectors do not turn."""
+
+from __future__ import annotations
+
+from hostler.ir import build, dtypes, ops
+from hostler.ir.build import adjoint, select, triangle
+from hostler.ir.builder import emit, emit_all
+from hostler.ir.graph import Value
+from hostler.ir.matrices import diagonal, epsilon, identity_like, largest_magnitude, like, take_rows
+from hostler.transforms.dependence import Flags
+from hostler.transforms.derivatives.tables import PULLBACKS, TANGENTS, Tangents, Values
+
+_RIGHT_UPPER = ops.TriangularSolve(lower=False, left=False)
+
+
+def _reciprocal(x: Value) -> Value:
+    zero = build.equal(x, 0)
+    return select(zero, 0, 1 / select(zero, 1, x))
+
+
+def _inverse_gaps(w: Value) -> Value:
+    """1 / (w[j] - w[i]) at (i, j)."""
+    return _reciprocal(w[..., None, :] - w[..., None])
+
+
+def _completed(basis: Value, change: Value) -> Value:
+    """The change of a square basis from that of its first columns. The rest only stay orthogonal."""
+    count = change.shape[-1]
+    if basis.shape[-1] == count:
+        return change
+    return build.concat(
+        [change, -(basis[..., :count] @ (adjoint(change) @ basis[..., count:]))], -1
+    )
+
+
+@TANGENTS.rule(ops.Lu)
+def _lu(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
+    lu, order, _ = ys
+    inner = emit(ops.TriangularSolve(unit_diagonal=True), lu, take_rows(ts[0], order))
+    inner = emit(_RIGHT_UPPER, lu, inner)
+    lower, upper = triangle(lu, True, -1) + identity_like(lu), triangle(lu, False)
+    return [lower @ triangle(inner, True, -1) + triangle(inner, False) @ upper, None, None]
+
+
+@TANGENTS.rule(ops.Qr)
+def _qr(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
+    (t,), (rows, columns) = ts, xs[0].shape[-2:]
+    least = rows if rows <= columns else columns
+    q, r = ys[0][..., :least], ys[1][..., :least, :]
+    scaled = emit(_RIGHT_UPPER, r[..., :least], t[..., :least])
+    inner = adjoint(q) @ scaled
+    below = triangle(inner, True, -1)
+    turn = below - adjoint(below) + identity_like(inner) * (inner - build.conj(inner)) / 2
+    dr = triangle(adjoint(q) @ t - turn @ r, lower=False)
+    return [
+        _completed(ys[0], scaled + q @ (turn - inner)),
+        build.pad_axis(dr, -2, 0, ys[1].shape[-2] - least),
+    ]
+
+
+@TANGENTS.rule(ops.Eigh)
+def _eigh(op: ops.Eigh, xs: Values, ys: Values, ts: Values) -> Tangents:
+    w, v = ys if op.vectors else emit_all(ops.Eigh(), *xs)
+    moved = ts[0] @ v
+    dw = build.real(build.reduce_sum(build.conj(v) * moved, -2))
+    return [dw, v @ (like(_inverse_gaps(w), v) * (adjoint(v) @ moved))] if op.vectors else [dw]
+
+
+@TANGENTS.rule(ops.Eig)
+def _eig(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
+    w, v = ys
+    lu, order, _ = emit_all(ops.Lu(), build.stop_gradient(v))
+    inner = emit(ops.LuSolve(), v, lu, order, ts[0] @ v)
+    return [diagonal(inner), v @ (_inverse_gaps(w) * inner)]
+
+
+@TANGENTS.rule(ops.Svd)
+def _svd(op: ops.Svd, xs: Values, ys: Values, ts: Values) -> Tangents:
+    s, basis, v = ys if op.vectors else emit_all(ops.Svd(), *xs)
+    u, moved = basis[..., : s.shape[-1]], ts[0] @ v
+    ds = build.real(build.reduce_sum(build.conj(u) * moved, -2))
+    if not op.vectors:
+        return [ds]
+    inner, gaps, by_column = (
+        adjoint(u) @ moved,
+        like(_inverse_gaps(s * s), u),
+        like(s, u)[..., None, :],
+    )
+    right, left = inner * by_column, like(s, u)[..., None] * inner
+    spin = identity_like(inner) * (inner - build.conj(inner)) / 2
+    du = u @ (gaps * (right + adjoint(right))) + (moved + u @ (spin - inner)) * _reciprocal(
+        by_column
+    )
+    return [ds, _completed(basis, du), v @ (gaps * (left + adjoint(left)))]
+
+
+@TANGENTS.rule(ops.LuSolve)
+def _solve(op: ops.LuSolve, xs: Values, ys: Values, ts: Tangents) -> Tangents:
+    da, db = ts[0], ts[3]
+    if da is not None:
+        shift = (build.matrix_transpose(da) if op.transpose else da) @ ys[0]
+        db = -shift if db is None else db - shift
+    return [db and emit(op, *xs[:3], db)]
+
+
+@PULLBACKS.rule(ops.LuSolve)
+def _solve_back(op: ops.LuSolve, xs: Values, ys: Values, cts: Values, wanted: Flags) -> Tangents:
+    for_b = emit(ops.LuSolve(not op.transpose), *xs[:3], cts[0])
+    left, right = (ys[0], for_b) if op.transpose else (for_b, ys[0])
+    return [-(left @ build.matrix_transpose(right)) if wanted[0] else None, None, None, for_b]
+
+
+@TANGENTS.rule(ops.LuDeterminant)
+def _determinant(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
+    """The cofactors are det(a) a⁻ᵀ. They are continuous, so a zero pivot may be taken as tiny."""
+    a, lu, order, odd = xs
+    tiny = like(epsilon(lu) * largest_magnitude(lu, [-2, -1]), lu)
+    lu = select(build.eye(*a.shape[-2:], dtypes.bool_) & build.equal(lu, 0), tiny, lu)
+    inverse = emit(ops.LuSolve(transpose=True), a, lu, order, identity_like(a))
+    cofactors = emit(op, a, lu, order, odd)[..., None, None] * inverse
+    return [build.reduce_sum(cofactors * ts[0], [-2, -1])]
+
+
+@TANGENTS.rule(ops.PseudoInverse)
+def _pseudo_inverse(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
+    """Golub and Pereyra's formula, which holds wherever the rank stays the same."""
+    a, p, back = xs[0], ys[0], adjoint(ts[0])
+    off_range, off_rows = back - (back @ a) @ p, back - (p @ a) @ back
+    return [(p @ adjoint(p)) @ off_range + (off_rows @ adjoint(p)) @ p - (p @ ts[0]) @ p]
