@@ -34,7 +34,6 @@ def test_the_mode_decides_what_a_traced_index_out_of_range_does(mode, read, adde
     assert_array_equal(writes, [added, added])
 
 
-@pytest.mark.skipif(not hasattr(hl, "check"), reason="needs run-time checks")
 def test_the_mode_raise_fails_the_call():
     read = hl.jit(lambda x, i: x.at[i].get(mode="raise"))
     assert read(np.arange(3), np.array([-3, 2])).tolist() == [0, 2]
