@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hostler.ir import build, dims, dtypes, ops, regions
+from hostler.ir import build, dims, dtypes, matrices, ops, regions
 from hostler.ir.builder import closed_graph, emit, emit_all, inline
 from hostler.ir.dims import Shape
 from hostler.ir.graph import Graph, Value
@@ -69,6 +69,18 @@ def _composite(op: ops.CompositeOp, *operands: Value) -> Values:
     return emit_all(composite, *operands)
 
 
+@EXPANSIONS.rule(ops.LuSolve)
+def _lu_solve(op: ops.LuSolve, a: Value, lu: Value, order: Value, b: Value) -> Values:
+    return [matrices.solve_with_lu(lu, order, b, op.transpose)]
+
+
+@EXPANSIONS.rule(ops.LuDeterminant)
+def _lu_determinant(op: ops.Op, a: Value, lu: Value, order: Value, odd: Value) -> Values:
+    product = build.reduce_prod(matrices.diagonal(lu), -1)
+    return [build.select(odd, -product, product)]
+
+
+EXPANSIONS[ops.PseudoInverse] = lambda op, a, inverse: [inverse]
 EXPANSIONS[ops.Map] = vectorize.map_at_once
 
 

@@ -88,7 +88,7 @@ def qr(x: ArrayLike, /, mode: str = "reduced") -> Any:
 
 @operation
 def eigh(x: ArrayLike, /, UPLO: str = "L") -> EigResult:
-    """Rising eigenvalues and unit eigenvectors of Hermitian matrices, of which one triangle is read.
+    """Rising eigenvalues and unit eigenvectors of Hermitian matrices, read from one triangle.
 
     The largest element of each vector is real and positive.
     """

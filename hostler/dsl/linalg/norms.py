@@ -48,7 +48,7 @@ def _vector_norm(x: Value, axes: tuple[int, ...], order: float) -> Value:
 def vector_norm(
     x: ArrayLike, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2
 ) -> Value:
-    """The `ord`-norm of the elements along some axes, by default all. It does not overflow early."""
+    """The `ord`-norm of the elements along some axes, by default all, with no early overflow."""
     (value,) = promote(x, inexact=True)
     if isinstance(ord, str) or ord is None:
         raise ArgumentError(f"the ord of a vector's norm is a number, not {ord!r}")
@@ -106,7 +106,7 @@ def cond(x: ArrayLike, /, p: Any = None) -> Value | Array:
 
 @operation
 def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Value:
-    """How many singular values exceed rtol times the largest. By default rtol is max(m, n) * eps."""
+    """How many singular values exceed rtol times the largest. The default is max(m, n) * eps."""
     a, dtype = as_matrices(x, "matrix_rank")
     kept = significant(singular_values(a), a, dtype, rtol)
     return build.reduce_sum(build.convert(kept, dtypes.int32), -1)

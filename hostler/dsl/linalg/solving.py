@@ -43,7 +43,8 @@ class _System:
         rows = sides.shape[max(sides.rank - 2, 0)] if sides.rank else "a scalar"
         if rows != given.shape[-2]:
             raise ShapeError(
-                f"{name} cannot solve {given.type} for {sides.type}: {given.shape[-2]} is not {rows}",
+                f"{name} cannot solve {given.type} for {sides.type}: "
+                f"{given.shape[-2]} is not {rows}",
                 *describe_origins([given, sides]),
             )
         sides = build.convert(sides[:, None] if self.is_vector else sides, self.a.dtype)

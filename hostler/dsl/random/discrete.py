@@ -72,7 +72,7 @@ def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Any = None) -> Value:
 
 @operation
 def categorical(key: ArrayLike, logits: ArrayLike, axis: int = -1, shape: Any = None) -> Value:
-    """Indices along `axis`, with probabilities softmax(logits). Its other axes broadcast to `shape`."""
+    """Indices along `axis`, with chances softmax(logits). Other axes broadcast to `shape`."""
     (scores,) = values.promote(logits, inexact=True)
     scores = build.move_axis(scores, values.to_axis(axis, scores.rank, "categorical"), -1)
     if scores.shape[-1] == 0:
@@ -125,7 +125,7 @@ def _permutation(
 
 @user_facing
 def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0, independent: bool = False) -> Array:
-    """x shuffled along an axis, each line on its own if `independent`. An int n stands for arange(n)."""
+    """x shuffled along an axis, each line on its own if `independent`. An int is an arange."""
     return _permutation(key, *_population(x), axis, independent)
 
 

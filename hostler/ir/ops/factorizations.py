@@ -25,7 +25,7 @@ class Factorization(CompositeOp, abstract=True):
 
 
 class Lu(Factorization):
-    """`a[order] = L @ U`, by partial pivoting. Gives L and U in one matrix, order, and if it is odd."""
+    """`a[order] = L @ U`, by partial pivoting. Gives L and U as one, order, and if it is odd."""
 
     def result_types(self, a: TensorType) -> Types:
         check_square(self, a)

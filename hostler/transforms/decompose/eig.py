@@ -41,7 +41,7 @@ def _active_block(h: Value) -> Values:
 
 
 def _shift(count: Value, corner: Value) -> Value:
-    """The corner's eigenvalue that is nearer its last element. Every tenth is off, to break cycles."""
+    """The corner's eigenvalue nearer its last element. Every tenth is off, to break cycles."""
     half, product = (corner[0, 0] - corner[1, 1]) / 2, corner[0, 1] * corner[1, 0]
     root = build.sqrt(half * half + product)
     far = select(absolute(half + root) > absolute(half - root), half + root, half - root)

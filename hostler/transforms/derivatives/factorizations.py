@@ -1,4 +1,4 @@
-"""Derivatives of factorizations. Between equal eigenvalues or singular values, vectors do not turn."""
+"""Derivatives of factorizations. Vectors of equal values do not turn into each other."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _inverse_gaps(w: Value) -> Value:
 
 
 def _completed(basis: Value, change: Value) -> Value:
-    """The change of a square basis from that of its first columns. The rest only stay orthogonal."""
+    """The change of a square basis from that of its first columns. The rest stay orthogonal."""
     count = change.shape[-1]
     if basis.shape[-1] == count:
         return change
