@@ -13,7 +13,7 @@ from hostler.dsl import tracing, values
 from hostler.dsl.array import Array
 from hostler.dsl.launch import Launcher, describe_argument, launcher_for, parameter_for
 from hostler.dsl.program import as_function
-from hostler.dsl.staging import freeze
+from hostler.dsl.staging import freeze, user_facing
 from hostler.dsl.tracing import Parameter, Traced, Weak
 from hostler.ir import ops
 from hostler.ir.builder import state
@@ -21,6 +21,7 @@ from hostler.ir.errors import ArgumentError, Error, TraceError
 from hostler.ir.graph import Graph
 from hostler.runtime import trees
 from hostler.runtime.devices import DeviceLike
+from hostler.runtime.explain import Explanation, explain
 from hostler.runtime.specialize import Options
 
 Numbers = int | Sequence[int]
@@ -127,6 +128,11 @@ class Jitted:
         except Error as error:
             error.without_our_frames()
             raise
+
+    @user_facing
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """The kernels, fusions, FLOPs and memory of a call with these arguments. Nothing is run."""
+        return explain(self._launcher(_Call(self, args, kwargs))[0].executable)
 
     def _trace(self, call: _Call, parameters: Sequence[Parameter]) -> Traced:
         key = (call.key, *parameters)

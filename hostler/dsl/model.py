@@ -29,6 +29,7 @@ from hostler.runtime import buffers, devices, outlines, trees
 from hostler.runtime.buffers import Placed
 from hostler.runtime.devices import Device, DeviceLike
 from hostler.runtime.executable import Executable
+from hostler.runtime.explain import Explanation, explain
 from hostler.runtime.pjrt import Buffer, TreeDef
 from hostler.runtime.specialize import Options
 
@@ -108,6 +109,11 @@ class EntryPoint:
     def optimized_hlo(self, /, *args: Any, **kwargs: Any) -> str:
         """XLA's final program for a call with these arguments, as text. Nothing is run."""
         return str(self._launcher_of_call(args, kwargs).executable.loaded.get_hlo_text())
+
+    @user_facing
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """The kernels, fusions, FLOPs and memory of a call with these arguments. Nothing is run."""
+        return explain(self._launcher_of_call(args, kwargs).executable)
 
     def _launcher_of_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launcher:
         leaves, structure = trees.flatten((args, kwargs))
@@ -262,6 +268,10 @@ class Model:
     @functools.cached_property
     def _main(self) -> EntryPoint:
         return self[next(iter(self)) if len(self._entries) == 1 else "main"]
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """The kernels, fusions, FLOPs and memory of a call with these arguments. Nothing is run."""
+        return self[self._default].explain(*args, **kwargs)
 
     def __repr__(self) -> str:
         return "\n  ".join(["Model", *artifact.describe_entries(self._entries)])

@@ -35,6 +35,7 @@ class Executable:
         check_result_sizes(output_types, device)
         specialized = specialize(bytecode, input_types, output_types, device, options)
         self.choices = specialized.choices
+        self.tuning = specialized.tuning
         self._effects = specialized.effects
         try:
             self.loaded = _load(specialized, device)

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from hostler.compiler import mlir, mlir_types, modules, refine
 from hostler.ir.errors import ArgumentError
 from hostler.ir.types import TensorType
+from hostler.runtime import pjrt
 from hostler.runtime.devices import Device
 from hostler.runtime.kernels.effects import HostEffects
 from hostler.runtime.kernels.swap import Swapper
 from hostler.runtime.kernels.table import Choice
+from hostler.runtime.tuning import tune_loops
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Specialized(NamedTuple):
     flags: dict[str, Any]
     choices: Sequence[Choice] = ()
     effects: HostEffects | None = None
+    tuning: Sequence[str] = ()
 
 
 # An artifact names each kind of op that it holds, so most need no closer look.
@@ -52,7 +55,11 @@ def specialize(
 ) -> Specialized:
     """The order is: fix the sizes, then swap kernels, then mark what is donated."""
     has_sites = any(name in bytecode for name in _SITE_NAMES)
-    if not (options.symbolic or options.donated or has_sites):
+    tunes = device.platform == "gpu" and options.kernels == "auto" and b"while_v" in bytecode
+    if b"lapack_" in bytecode and device.platform == "cpu":
+        # Another producer's module may call LAPACK by name.
+        pjrt.register_lapack()
+    if not (options.symbolic or options.donated or has_sites or tunes):
         return Specialized(bytecode, {})
     with mlir.context():
         module = mlir.deserialize(bytecode)
@@ -63,11 +70,12 @@ def specialize(
         )
         if has_sites:
             swapper.run()
+        flags, tuning = tune_loops(module) if tunes else ({}, [])
         if options.donated:
             _alias_donated(module, input_types, output_types, options.donated)
         effects = swapper.effects if swapper.effects.callbacks else None
         return Specialized(
-            mlir.serialize(module, mlir.NEWEST_VERSION), {}, swapper.choices, effects
+            mlir.serialize(module, mlir.NEWEST_VERSION), flags, swapper.choices, effects, tuning
         )
 
 

@@ -1,0 +1,88 @@
+"""Fits a program's loops to a GPU, where each step would otherwise wait for the host."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hostler.compiler import mlir, modules
+from hostler.compiler.mlir import ir
+
+# A loop whose trip count is unknown runs as one CUDA graph, with its condition on the device.
+COMMAND_BUFFERS = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE,CONDITIONAL",
+    "xla_gpu_graph_min_graph_size": 1,
+}
+MOST_COPIES = 16
+# The ops of an unrolled body, which bounds what unrolling adds to the compile.
+MOST_UNROLLED_OPS = 800
+
+
+def tune_loops(module: mlir.Module) -> tuple[dict[str, Any], list[str]]:
+    """Unrolls short, counted bodies. Returns XLA's flags, and what was done in words."""
+    flags: dict[str, Any] = {}
+    notes = []
+    for loop in [op for op in modules.operations(module) if op.name == "stablehlo.while"][::-1]:
+        trips = _trip_count(loop)
+        if trips is None:
+            flags = COMMAND_BUFFERS
+        elif (copies := _copies(loop, trips)) > 1:
+            _unroll(loop, copies)
+            notes.append(f"a loop of {trips} steps is unrolled {copies} times")
+    return flags, notes + ["data-dependent loops run in command buffers"] * bool(flags)
+
+
+def _made_by(value: Any, name: str) -> Any:
+    owner = value.owner
+    return owner if not isinstance(owner, ir.Block) and owner.operation.name == name else None
+
+
+def _integer(value: Any) -> int | None:
+    constant = _made_by(value, "stablehlo.constant")
+    held = constant.attributes["value"] if constant is not None else None
+    return int(held[0]) if isinstance(held, ir.DenseIntElementsAttr) else None
+
+
+def _returned(block: Any) -> Any:
+    return block.operations[len(block.operations) - 1]
+
+
+def _trip_count(loop: Any) -> int | None:
+    """Of a loop whose first carry counts by 1 from one constant up to another."""
+    condition, body = (region.blocks[0] for region in loop.regions)
+    test = _made_by(_returned(condition).operands[0], "stablehlo.compare")
+    if test is None or not loop.operands or test.operands[0] != condition.arguments[0]:
+        return None
+    step = _made_by(_returned(body).operands[0], "stablehlo.add")
+    if step is None or step.operands[0] != body.arguments[0] or _integer(step.operands[1]) != 1:
+        return None
+    start, stop = _integer(loop.operands[0]), _integer(test.operands[1])
+    below = (
+        mlir.stablehlo.ComparisonDirectionAttr(test.attributes["comparison_direction"]).value
+        == "LT"
+    )
+    return max(stop - start, 0) if below and start is not None and stop is not None else None
+
+
+def _copies(loop: Any, trips: int) -> int:
+    """The most that divide the trips, so that no step is left over."""
+    inside = [op.name for op in modules.operations(loop)]
+    if {"stablehlo.while", "stablehlo.custom_call"} & set(inside):
+        return 1
+    # A call may hide much, and counts as a short function would.
+    size = len(inside) + 30 * sum(name in modules.CALLEE for name in inside)
+    most = min(MOST_COPIES, MOST_UNROLLED_OPS // size, trips // 4)
+    return max((count for count in range(1, most + 1) if trips % count == 0), default=1)
+
+
+def _unroll(loop: Any, copies: int) -> None:
+    end = _returned(loop.regions[1].blocks[0])
+    for clone in [loop.clone(ir.InsertionPoint(loop)) for _ in range(copies - 1)]:
+        body = clone.regions[1].blocks[0]
+        for argument, carried in zip(body.arguments, end.operands, strict=True):
+            argument.replace_all_uses_with(carried)
+        *steps, returned = body.operations
+        for op in steps:
+            op.move_before(end)
+        for index, value in enumerate(returned.operands):
+            end.operands[index] = value
+        clone.erase()
