@@ -2,7 +2,7 @@
 
 from hostler.compiler.artifact import Artifact
 from hostler.compiler.summary import describe
-from hostler.dsl import linalg, ops, random, tree
+from hostler.dsl import linalg, nn, ops, optim, random, tree
 from hostler.dsl.array import Array
 from hostler.dsl.autodiff import (
     grad,

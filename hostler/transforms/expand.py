@@ -9,7 +9,7 @@ from hostler.ir.builder import closed_graph, emit, emit_all, inline
 from hostler.ir.dims import Shape
 from hostler.ir.graph import Graph, Value
 from hostler.ir.table import RuleTable
-from hostler.transforms import equivalents
+from hostler.transforms import activations, equivalents, patterns
 from hostler.transforms.batching import vectorize
 from hostler.transforms.decompose import as_composite
 from hostler.transforms.effects import order_effects
@@ -20,12 +20,12 @@ Values = list[Value]
 
 # (op, *operands) -> the list of results, or None where this use of the op needs no expansion.
 # What a rule builds is expanded in turn.
-EXPANSIONS = RuleTable()
+EXPANSIONS = RuleTable(activations.FORMULAS)
 
 
 def prepare(graph: Graph) -> Graph:
     """The graph as lowering takes it. Nothing can be differentiated after this."""
-    return simplify(order_effects(expand(graph)))
+    return simplify(order_effects(expand(patterns.optimize(graph))))
 
 
 def expand(graph: Graph) -> Graph:

@@ -1,6 +1,14 @@
 """The plain form of each `CompositeOp`, which any StableHLO consumer can run."""
 
-from hostler.transforms.decompose import eig, factorizations, selection
+from hostler.transforms.decompose import attention, eig, factorizations, linear, selection
 from hostler.transforms.decompose.core import DECOMPOSITIONS, as_composite
 
-__all__ = ["DECOMPOSITIONS", "as_composite", "eig", "factorizations", "selection"]
+__all__ = [
+    "DECOMPOSITIONS",
+    "as_composite",
+    "attention",
+    "eig",
+    "factorizations",
+    "linear",
+    "selection",
+]

@@ -1,0 +1,38 @@
+"""Checks of the arguments that layers share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hostler.dsl.values import promote
+from hostler.ir import dtypes
+from hostler.ir.dims import Shape
+from hostler.ir.errors import ArgumentError, DTypeError, ShapeError
+from hostler.ir.graph import Value
+
+
+def floats(name: str, *operands: Any) -> list[Any]:
+    """The operands as values of their common float dtype. None stays None."""
+    values = promote(*(x for x in operands if x is not None), inexact=True)
+    if values[0].dtype not in dtypes.FLOAT:
+        raise DTypeError(f"{name} takes real operands, not {values[0].type}")
+    given = iter(values)
+    return [None if x is None else next(given) for x in operands]
+
+
+def check_shape(name: str, role: str, x: Value | None, shape: Shape, why: str) -> None:
+    if x is not None and x.shape != shape:
+        raise ShapeError(f"the {role!r} of {name} is {x.type}, and must be {list(shape)}: {why}")
+
+
+def to_number(x: Any, role: str) -> float:
+    """An option that is fixed when the function is traced."""
+    if isinstance(x, str) or not hasattr(x, "__float__") or getattr(x, "ndim", 0):
+        raise ArgumentError(f"{role} is a number, not {x!r}")
+    return float(x)
+
+
+def to_fraction(x: Any, role: str) -> float:
+    if not 0 <= (number := to_number(x, role)) <= 1:
+        raise ArgumentError(f"{role} is from 0 to 1, not {x!r}")
+    return number

@@ -1,0 +1,197 @@
+"""Optimizers, as `hl.optim`: pure functions over trees of weights, with PyTorch's updates.
+
+    optimizer = hl.optim.adamw(1e-3)
+    state = optimizer.init(weights)
+    weights, state = optimizer.update(weights, gradients, state)
+
+A state is a dict of arrays and trees of them, so it can be exported and saved like the weights.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from hostler.dsl.array import Array, ArrayLike
+from hostler.dsl.nn.arguments import floats, to_fraction, to_number
+from hostler.dsl.staging import operation, user_facing
+from hostler.dsl.values import to_value
+from hostler.ir import build, dtypes, ops
+from hostler.ir.builder import emit
+from hostler.ir.errors import ArgumentError, DTypeError, ShapeError
+from hostler.ir.graph import Value
+from hostler.runtime import trees
+from hostler.transforms.activations import widened
+
+__all__ = ["Optimizer", "adamw", "clip_by_global_norm", "sgd"]
+
+# A number, an array, or a function from the count of steps already taken to one of those.
+LearningRate = ArrayLike | Callable[[Array], ArrayLike]
+
+
+@dataclass(frozen=True)
+class _Sgd:
+    momentum: float
+    nesterov: bool
+    weight_decay: float
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("velocity",) if self.momentum else ()
+
+    def __call__(self, rate: Value, step: Value, w: Value, g: Value, *old: Value) -> list[Value]:
+        g = g + self.weight_decay * w if self.weight_decay else g
+        if not old:
+            return [w - rate * g]
+        velocity = self.momentum * old[0] + g
+        return [w - rate * (g + self.momentum * velocity if self.nesterov else velocity), velocity]
+
+
+@dataclass(frozen=True)
+class _AdamW:
+    b1: float
+    b2: float
+    eps: float
+    weight_decay: float
+    slots: ClassVar[tuple[str, ...]] = ("mean", "square")
+
+    def __call__(self, rate: Value, step: Value, w: Value, g: Value, *old: Value) -> list[Value]:
+        def share(decay: float) -> Value | float:
+            """1 - decay**step, which in float32 would lose most of its digits."""
+            return -emit(ops.Expm1(), step * math.log(decay)) if decay else 1.0
+
+        mean = self.b1 * old[0] + (1 - self.b1) * g
+        square = self.b2 * old[1] + (1 - self.b2) * build.square(g)
+        change = rate / share(self.b1) * mean / (build.sqrt(square / share(self.b2)) + self.eps)
+        return [w * (1 - rate * self.weight_decay) - change, mean, square]
+
+
+@operation
+def _blank(weights: Sequence[ArrayLike], count: int) -> Any:
+    types = [widened(to_value(w)).type for w in weights]
+    return build.constant(0, dtypes.int32), [list(map(build.zeros, types)) for _ in range(count)]
+
+
+@operation
+def _step(
+    rule: _Sgd | _AdamW,
+    names: tuple[str, ...],
+    rate: ArrayLike,
+    step: ArrayLike,
+    *columns: Sequence[ArrayLike],
+) -> Any:
+    """`columns` are the leaves of the weights, of the gradients, and of each slot of the state."""
+    count, rows = to_value(step) + 1, []
+    for name, *leaves in zip(names, *columns, strict=True):
+        w, g, *slots = map(to_value, leaves)
+        if w.dtype not in dtypes.FLOAT:
+            raise DTypeError(f"an optimizer updates floats, and weights{name} is {w.type}")
+        for role, x in zip(("gradient", *rule.slots), (g, *slots), strict=True):
+            if x.shape != w.shape:
+                raise ShapeError(f"weights{name} is {w.type}, and its {role} is {x.type}")
+        wide = dtypes.accumulator(w.dtype)
+        if (own_rate := to_value(rate, wide)).rank:
+            raise ShapeError(f"a learning rate is one number, not {own_rate.type}")
+        new, *slots = rule(own_rate, *(build.convert(x, wide) for x in (count, w, g, *slots)))
+        rows.append([build.convert(new, w.dtype), *slots])
+    return count, [[row[column] for row in rows] for column in range(len(columns) - 1)]
+
+
+@dataclass(frozen=True, eq=False)
+class Optimizer:
+    """Made by `sgd` and `adamw`. For narrow floats, the state and the arithmetic are float32."""
+
+    learning_rate: LearningRate
+    _rule: _Sgd | _AdamW
+
+    @user_facing
+    def init(self, weights: Any) -> dict[str, Any]:
+        """The state before the first step."""
+        leaves, structure = trees.flatten(weights)
+        return self._state(structure, *_blank(leaves, len(self._rule.slots)))
+
+    @user_facing
+    def update(self, weights: Any, gradients: Any, state: Any) -> tuple[Any, dict[str, Any]]:
+        """The weights and the state after one step."""
+        slots = self._rule.slots
+        if not isinstance(state, dict) or state.keys() != {"step", *slots}:
+            raise ArgumentError(
+                f"this optimizer's state is a dict of {', '.join(('step', *slots))}, from `init`",
+                "call update(weights, gradients, state)",
+            )
+        leaves, structure = trees.flatten(weights)
+        columns = [leaves]
+        for role, tree in (("gradients", gradients), *((slot, state[slot]) for slot in slots)):
+            column, other = trees.flatten(tree)
+            if other != structure:
+                raise ShapeError(
+                    f"the tree of weights is {trees.describe(structure)}, "
+                    f"and that of the {role} is {trees.describe(other)}"
+                )
+            columns.append(column)
+        rate = self.learning_rate
+        rate = rate(state["step"]) if callable(rate) else rate
+        names = tuple(trees.paths(structure))
+        step, (updated, *held) = _step(self._rule, names, rate, state["step"], *columns)
+        return structure.unflatten(updated), self._state(structure, step, held)
+
+    def _state(self, structure: Any, step: Array, columns: list[Any]) -> dict[str, Any]:
+        held = zip(self._rule.slots, map(structure.unflatten, columns), strict=True)
+        return {"step": step, **dict(held)}
+
+
+def _not_negative(x: Any, role: str) -> float:
+    if not (number := to_number(x, role)) >= 0:
+        raise ArgumentError(f"{role} is at least 0, not {x!r}")
+    return number
+
+
+@user_facing
+def sgd(
+    learning_rate: LearningRate,
+    momentum: float = 0.0,
+    *,
+    nesterov: bool = False,
+    weight_decay: float = 0.0,
+) -> Optimizer:
+    """Gradient descent. `learning_rate` may be a function of the count of steps already taken."""
+    decay = _not_negative(weight_decay, "weight_decay")
+    return Optimizer(learning_rate, _Sgd(to_fraction(momentum, "momentum"), bool(nesterov), decay))
+
+
+@user_facing
+def adamw(
+    learning_rate: LearningRate,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    *,
+    weight_decay: float = 0.01,
+) -> Optimizer:
+    """Adam with decoupled weight decay. `learning_rate` is as in `sgd`."""
+    decays = to_fraction(b1, "b1"), to_fraction(b2, "b2")
+    if 1 in decays:
+        raise ArgumentError(f"b1 and b2 are below 1, not {b1} and {b2}")
+    options = _not_negative(eps, "eps"), _not_negative(weight_decay, "weight_decay")
+    return Optimizer(learning_rate, _AdamW(*decays, *options))
+
+
+@operation
+def _clipped(leaves: Sequence[ArrayLike], limit: ArrayLike) -> list[Value]:
+    values = [floats("clip_by_global_norm", leaf)[0] for leaf in leaves]
+    sums = floats(
+        "clip_by_global_norm", *(build.reduce_sum(build.square(widened(x))) for x in values)
+    )
+    norm = build.sqrt(build.reduce_sum(build.stack(sums)))
+    most = to_value(limit, norm.dtype)
+    scale = build.select(norm <= most, 1, most / norm)
+    return [build.convert(build.convert(x, scale.dtype) * scale, x.dtype) for x in values]
+
+
+@user_facing
+def clip_by_global_norm(gradients: Any, max_norm: ArrayLike) -> Any:
+    """The tree, scaled down where the norm of all its leaves together is above `max_norm`."""
+    leaves, structure = trees.flatten(gradients)
+    return structure.unflatten(_clipped(leaves, max_norm) if leaves else [])

@@ -1,0 +1,144 @@
+"""Derivatives of activations, the softmax family, linear layers and attention."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from hostler.ir import build, ops, regions
+from hostler.ir.builder import closed_graph, emit, emit_all
+from hostler.ir.graph import Graph, Value
+from hostler.transforms.activations import GATES, GELU_CUBIC, GELU_SCALE, gelu_tanh_core, widened
+from hostler.transforms.decompose.attention import attend, attend_backward
+from hostler.transforms.decompose.linear import product_of
+from hostler.transforms.dependence import Flags
+from hostler.transforms.derivatives.forward import push_forward
+from hostler.transforms.derivatives.reverse import linearize
+from hostler.transforms.derivatives.tables import (
+    BILINEAR,
+    EQUIVALENTS,
+    PARTIALS,
+    PULLBACKS,
+    TANGENTS,
+    Tangents,
+    Values,
+    accumulate,
+    present,
+)
+
+
+def _gelu_slope(x: Value) -> Value:
+    return GATES[ops.Gelu](x) + x * build.exp(-0.5 * (x * x)) * (2 * math.pi) ** -0.5
+
+
+def _gelu_tanh_slope(x: Value) -> Value:
+    core = gelu_tanh_core(x)
+    inner = GELU_SCALE + (3 * GELU_CUBIC * GELU_SCALE) * (x * x)
+    return 0.5 * (1 + core) * (1 + x * (1 - core) * inner)
+
+
+def _silu_slope(x: Value) -> Value:
+    gate = GATES[ops.Silu](x)
+    return gate * (1 + x * (1 - gate))
+
+
+def _times(slope: Callable[[Value], Value]) -> tuple[Callable[..., Value]]:
+    return (lambda t, y, x: build.convert(widened(t) * slope(widened(x)), x.dtype),)
+
+
+PARTIALS.update({
+    ops.Relu: (lambda t, y, x: build.select(y > 0, t, 0),),
+    ops.Gelu: _times(_gelu_slope),
+    ops.GeluTanh: _times(_gelu_tanh_slope),
+    ops.Silu: _times(_silu_slope),
+})  # fmt: skip
+
+
+@TANGENTS.rule(ops.Softmax)
+@PULLBACKS.rule(ops.Softmax)
+def _softmax(op: ops.Softmax, xs: Values, ys: Values, ts: Values, *wanted: Flags) -> Tangents:
+    """The Jacobian is symmetric, so one rule serves both modes."""
+    p, t = widened(ys[0]), widened(ts[0])
+    mean = build.spread(build.reduce_sum(p * t, op.axes), p.shape, op.axes)
+    return [build.convert(p * (t - mean), xs[0].dtype)]
+
+
+def _probabilities(x: Value, axes: ops.Axes) -> Value:
+    return emit(ops.Softmax(axes), widened(x))
+
+
+@TANGENTS.rule(ops.LogSumExp)
+def _log_sum_exp(op: ops.LogSumExp, xs: Values, ys: Values, ts: Values) -> Tangents:
+    mean = build.reduce_sum(_probabilities(xs[0], op.axes) * widened(ts[0]), op.axes)
+    return [build.convert(mean, xs[0].dtype)]
+
+
+@TANGENTS.rule(ops.LogSoftmax)
+def _log_softmax(op: ops.LogSoftmax, xs: Values, ys: Values, ts: Values) -> Tangents:
+    t = widened(ts[0])
+    mean = build.reduce_sum(_probabilities(xs[0], op.axes) * t, op.axes)
+    return [build.convert(t - build.spread(mean, t.shape, op.axes), xs[0].dtype)]
+
+
+@TANGENTS.rule(ops.CrossEntropy)
+def _cross_entropy(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
+    """A comparison marks the label, so the gradient is one elementwise pass with no scatter."""
+    logits, labels = xs
+    p = _probabilities(logits, (labels.rank,))
+    hit = build.equal(build.iota(p.shape, -1, labels.dtype), build.spread(labels, p.shape, -1))
+    slope = p - build.convert(hit, p.dtype)
+    return [build.convert(build.reduce_sum(slope * widened(ts[0]), -1), logits.dtype)]
+
+
+@EQUIVALENTS.rule(ops.Linear)
+def _activation_apart(op: ops.Linear, *operands: Value) -> Values | None:
+    """The activation's derivative reads its operand, which must then be a value of its own."""
+    if op.activation == "none":
+        return None
+    return [emit(ops.ACTIVATIONS[op.activation], emit(op.replace(activation="none"), *operands))]
+
+
+@TANGENTS.rule(ops.Linear)
+def _linear(op: ops.Linear, xs: Values, ys: Values, ts: Tangents) -> Tangents:
+    (x, w, *_), (dx, dw, *db) = xs, ts
+    product = product_of(op, x)
+    terms = [dx and emit(product, dx, w), dw and emit(product, x, dw)]
+    terms += [t and build.broadcast_to(t, ys[0].shape) for t in db]
+    return [functools.reduce(accumulate, terms)]
+
+
+@PULLBACKS.rule(ops.Linear)
+def _linear_back(op: ops.Linear, xs: Values, ys: Values, cts: Values, wanted: Flags) -> Tangents:
+    (ct,), product = cts, product_of(op, xs[0])
+
+    def cotangent(index: int) -> Value:
+        if index == 2:
+            return build.reduce_sum(ct, range(ct.rank - 1))
+        return BILINEAR[ops.DotGeneral](product, ct, xs[:2], index)
+
+    return [cotangent(index) if want else None for index, want in enumerate(wanted)]
+
+
+def _plain_attention(op: ops.Attention, xs: Values) -> Graph:
+    return closed_graph(functools.partial(attend, op, whole=True), regions.types_of(xs))
+
+
+@TANGENTS.rule(ops.Attention)
+def _attention(op: ops.Attention, xs: Values, ys: Values, ts: Tangents) -> Tangents:
+    return push_forward(_plain_attention(op, xs), xs, ts)[1]
+
+
+@PULLBACKS.rule(ops.Attention)
+def _attention_back(
+    op: ops.Attention, xs: Values, ys: Values, cts: Tangents, wanted: Flags
+) -> Tangents:
+    d_out, d_lse = cts
+    if d_out is None or d_lse is not None:
+        return linearize(_plain_attention(op, xs), xs, wanted, present(cts))[1](cts)
+    backward = ops.AttentionBackward(**op.attributes, bias_gradient=op.has_bias and wanted[3])
+    found = emit_all(backward, *xs[:3], *ys, d_out, *xs[3:])
+    return [*found, *[None] * (len(xs) - len(found))]
+
+
+EQUIVALENTS[ops.AttentionBackward] = functools.partial(attend_backward, whole=True)
