@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
 import json
 import os
@@ -268,6 +269,22 @@ def bench(
         return
     rows = [(name.replace("_", " "), reports.duration(held)) for name, held in figures.items()]
     _show([f"{file} on {place}, {len(times)} calls, each waited for", *reports.table(rows)])
+
+
+@app.command()
+def explain(
+    file: File,
+    size: Sizes = None,
+    device: Device = None,
+    entry: Entry = None,
+    kernels: KernelChoice = Kernels.auto,
+    as_json: AsJson = False,
+) -> None:
+    """Show the kernels chosen and refused, the fusions, the FLOPs and the memory on a device."""
+    with _working(f"compiling {file}"):
+        function = _entry_point(sources.loadable(file), entry, device=device, kernels=kernels.value)
+        found = function.explain(*_examples(function, size))
+    _show([json.dumps(dataclasses.asdict(found), indent=2)] if as_json else str(found).splitlines())
 
 
 @app.command()

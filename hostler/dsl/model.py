@@ -271,7 +271,7 @@ class Model:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """The kernels, fusions, FLOPs and memory of a call with these arguments. Nothing is run."""
-        return self[self._default].explain(*args, **kwargs)
+        return self._main.explain(*args, **kwargs)
 
     def __repr__(self) -> str:
         return "\n  ".join(["Model", *artifact.describe_entries(self._entries)])

@@ -91,3 +91,7 @@ def register_solvers() -> bool:
         }
     )
     return True
+
+
+def compute_capability(device: pjrt.DeviceHandle) -> tuple[int, ...]:
+    return tuple(map(int, str(device.compute_capability).split(".")))

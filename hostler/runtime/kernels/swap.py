@@ -12,7 +12,7 @@ from hostler.compiler.mlir import func, ir
 from hostler.ir.builder import closed_graph
 from hostler.ir.graph import Value
 from hostler.runtime.devices import Device
-from hostler.runtime.kernels import linalg, selection  # noqa: F401
+from hostler.runtime.kernels import attention, linalg, matmul, selection  # noqa: F401
 from hostler.runtime.kernels.effects import HostEffects
 from hostler.runtime.kernels.table import KERNELS, Choice, Site
 

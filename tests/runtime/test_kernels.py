@@ -1,0 +1,148 @@
+"""Each vendor kernel against the portable form, and what `explain()` says of it."""
+
+import numpy as np
+import pytest
+
+import hostler as hl
+from hostler.compiler import mlir, modules
+from hostler.compiler.pipeline import compile_graph
+from hostler.runtime import tuning
+from hostler.runtime.executable import Executable
+from hostler.runtime.specialize import Options
+from hostler.transforms.expand import prepare
+
+
+def both_ways(function, *arguments):
+    """The results with kernels and without, as float64, and the kernels that ran."""
+    swapped, portable = (hl.jit(function, kernels=kernels) for kernels in ("auto", "portable"))
+    results = [
+        [np.asarray(y).astype(float) for y in hl.tree.leaves(f(*arguments))]
+        for f in (swapped, portable)
+    ]
+    return *results, [choice.kernel for choice in swapped.explain(*arguments).kernels]
+
+
+def assert_rounded_alike(actual, expected, dtype):
+    for a, b in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(a, b, atol=4 * float(hl.finfo(dtype).eps) * np.abs(b).max())
+
+
+@pytest.mark.parametrize("dtype", [hl.float32, hl.bfloat16, hl.float16])
+def test_top_k_keeps_its_order_at_edge_values(rng, dtype):
+    tiny = float(hl.finfo(dtype).smallest_normal) / 2
+    edges = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, tiny, -tiny, 1, 1, -1]
+    arrays = [rng.choice(edges, shape).astype(dtype) for shape in [(9,), (2, 3, 40)]]
+    arrays.append(rng.normal(size=(3, 5000)).astype(dtype))
+    swapped, portable, kernels = both_ways(
+        lambda *xs: [hl.top_k(x, min(x.shape[-1], 12)) for x in xs], *arrays
+    )
+    assert kernels == ["XLA TopK"] * 3
+    for a, b in zip(swapped, portable, strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_flash_attention_matches_the_portable_form(gpu, seed):
+    rng, dtype = np.random.default_rng(seed), [hl.bfloat16, hl.float16][seed % 2]
+    queries, keys = 2 * rng.integers(1, 150, 2) + (seed >= 8)
+    batch, shared, width = rng.integers(1, 4), rng.integers(1, 3), rng.choice([16, 64, 128])
+    heads = shared * rng.integers(1, 3)
+    shapes = [(batch, queries, heads, width), *[(batch, keys, shared, width)] * 2]
+    q, k, v, cotangent = (rng.normal(size=shape).astype(dtype) for shape in (*shapes, shapes[0]))
+    mask = None
+    if seed < 6:
+        mask = (
+            rng.random(
+                [(batch, heads, queries, keys), (batch, 1, 1, keys), (queries, keys)][seed % 3]
+            )
+            < 0.5
+        )
+        mask[0] = False
+
+    def with_gradients(q, k, v):
+        out, pullback = hl.vjp(
+            lambda *qkv: hl.nn.attention(*qkv, mask, causal=seed % 4 < 2), q, k, v
+        )
+        return out, pullback(cotangent)
+
+    swapped, portable, kernels = both_ways(with_gradients, q, k, v)
+    assert kernels == ["cuDNN flash attention"] * 2
+    assert np.isfinite(np.concatenate([y.ravel() for y in swapped])).all()
+    assert_rounded_alike(swapped, portable, dtype)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_fused_matmul_matches_the_portable_form(gpu, seed):
+    rng, dtype = np.random.default_rng(seed), [hl.bfloat16, hl.float16][seed % 2]
+    inputs, outputs = 8 * rng.integers(1, 40, 2)
+    shapes = [(3, rng.integers(200, 400), inputs), (inputs, outputs), (outputs,)]
+    x, w, b = (rng.normal(size=shape).astype(dtype) for shape in shapes)
+    x[0, 0, 0] = np.nan
+    swapped, portable, kernels = both_ways(
+        lambda x, w, b: hl.nn.linear(x, w, b if seed < 2 else None, "gelu_tanh"), x, w, b
+    )
+    assert kernels == ["cuBLASLt"]
+    np.testing.assert_array_equal(np.isnan(swapped[0]), np.isnan(portable[0]))
+    assert_rounded_alike([np.nan_to_num(swapped[0])], [np.nan_to_num(portable[0])], dtype)
+
+
+def _fibonacci_sums(xs):
+    return hl.scan(lambda pair, x: ((pair[1], pair[0] + x), pair[0]), (xs[0], xs[1]), xs)
+
+
+def test_an_unrolled_loop_gives_the_same_results():
+    xs = np.arange(24, dtype=np.int32)
+    graph = prepare(hl.trace(_fibonacci_sums, xs))
+    with mlir.context():
+        module = mlir.deserialize(compile_graph(graph))
+        assert tuning.tune_loops(module) == ({}, ["a loop of 24 steps is unrolled 6 times"])
+        assert (
+            sum(op.name == "stablehlo.dynamic_update_slice" for op in modules.operations(module))
+            == 6
+        )
+        bytecode = mlir.serialize(module, mlir.NEWEST_VERSION)
+    on_device = hl.asarray(xs)
+    unrolled = Executable(
+        bytecode, graph.input_types, graph.output_types, on_device.device, Options("portable")
+    )
+    expected = hl.tree.leaves(hl.jit(_fibonacci_sums, kernels="portable")(xs))
+    for buffer, wanted in zip(unrolled.run([on_device._data]), expected, strict=True):
+        np.testing.assert_array_equal(hl.Array(buffer, buffer.aval), wanted)
+
+
+def test_a_loop_in_command_buffers_gives_the_same_results(gpu, rng):
+    def iterate(x, a):
+        return hl.while_loop(
+            lambda c: c[1].sum() > 1e-3, lambda c: (c[0] + 1, hl.abs(c[1] @ a) / 40), (0, x)
+        )
+
+    x, a = rng.random((4, 16)), rng.normal(size=(16, 16))
+    swapped, portable, _ = both_ways(iterate, x, a)
+    assert hl.jit(iterate).explain(x, a).tuning == ("data-dependent loops run in command buffers",)
+    assert_rounded_alike(swapped, portable, hl.float32)
+
+
+def test_explain_names_kernels_refusals_work_and_memory():
+    def program(a, counts):
+        return hl.tanh(hl.linalg.cholesky(a) @ a + 1), hl.top_k(counts, 2)
+
+    arguments = np.eye(64, dtype=np.float32), np.arange(8, dtype=np.int32)
+    found = hl.load(hl.export(program, *arguments)).explain(*arguments)
+    choices = {choice.operation: choice for choice in found.kernels}
+    assert choices["stablehlo.cholesky"].kernel.endswith("potrf")
+    assert choices["hostler.top_k"].kernel is None
+    assert "it takes f32, bf16 and f16" in str(found)
+    assert found.fused_ops > found.fusions > 0
+    assert found.argument_bytes == 64 * 64 * 4 + 8 * 4
+    portable = hl.jit(program, kernels="portable").explain(*arguments)
+    assert {choice.kernel for choice in portable.kernels} == {None}
+    assert hl.jit(hl.matmul, device="cpu").explain(arguments[0], arguments[0]).flops == 2 * 64**3
+
+
+def test_a_composite_of_another_version_runs_its_decomposition(tmp_path):
+    text = hl.export(lambda x: hl.top_k(x, 2), "f32[5]").mlir()
+    assert "version = 1" in text
+    (tmp_path / "newer.mlir").write_text(text.replace("version = 1", "version = 2"))
+    model, x = hl.load(tmp_path / "newer.mlir"), np.float32([3, 1, 4, 1, 5])
+    assert "it is for version 1" in str(model.explain(x))
+    assert model(x)[0].tolist() == [5, 4]
