@@ -76,6 +76,12 @@ def iota(shape: Iterable[Size], axis: int, dtype: DType = dtypes.int32) -> Value
     return emit(ops.Iota(type, *_axes(axis, type.rank)))
 
 
+def flat_positions(shape: Shape, axes: Sequence[int]) -> Value:
+    """Each element's index in the flattened `axes`."""
+    sizes = [shape[axis] for axis in axes]
+    return broadcast(reshape(iota([dims.product(sizes)], 0), sizes), shape, axes)
+
+
 def splat_of(x: Value) -> Any:
     """The NumPy scalar that every element of x is known to be, or None."""
     while x.node is not None and isinstance(x.node.op, ops.Broadcast):

@@ -110,21 +110,23 @@ def sort(
     return emit_all(ops.Sort(axis, len(arrays), stable, graph), *arrays, *captures)
 
 
+def better_of(first: Values, second: Values, largest: bool) -> Values:
+    """Of two (element, index) pairs, the larger or the smaller, or else the earlier. NaN wins."""
+    (a, a_index), (b, b_index) = first, second
+    wins, ties = a > b if largest else a < b, build.equal(a, b)
+    if a.dtype in dtypes.FLOAT:
+        wins = wins | (build.is_nan(a) & ~build.is_nan(b))
+        ties = ties | (build.is_nan(a) & build.is_nan(b))
+    keep = wins | (ties & (a_index < b_index))
+    return [build.select(keep, a, b), build.select(keep, a_index, b_index)]
+
+
 def arg_extreme(x: Value, axis: int, largest: bool) -> Value:
     """The index of the first largest or smallest element. NaN beats every number."""
     size = x.shape[axis]
     dtype = dtypes.int64 if isinstance(size, int) and size >= 2**31 else dtypes.int32
 
-    def better(first: list[Value], second: list[Value]) -> Values:
-        (a, a_index), (b, b_index) = first, second
-        wins, ties = a > b if largest else a < b, build.equal(a, b)
-        if x.dtype in dtypes.FLOAT:
-            wins = wins | (build.is_nan(a) & ~build.is_nan(b))
-            ties = ties | (build.is_nan(a) & build.is_nan(b))
-        keep = wins | (ties & (a_index < b_index))
-        return [build.select(keep, a, b), build.select(keep, a_index, b_index)]
-
     worst = build.constant(dtypes.full_range(x.dtype)[0 if largest else 1], x.dtype)
     last = build.constant(dtypes.finite_range(dtype)[1], dtype)
     arrays = [build.stop_gradient(x), build.iota(x.shape, axis, dtype)]
-    return reduce(arrays, [worst, last], better, [axis % x.rank])[1]
+    return reduce(arrays, [worst, last], lambda a, b: better_of(a, b, largest), [axis % x.rank])[1]

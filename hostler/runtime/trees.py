@@ -107,6 +107,16 @@ def paths(structure: TreeDef) -> list[str]:
     return ["".join(map(str, path)) for path, _ in keyed]
 
 
+def dotted_paths(structure: TreeDef) -> list[str]:
+    """How each leaf is reached, as in `layers.0.bias`."""
+
+    def part(key: Any) -> str:
+        return next(str(getattr(key, n)) for n in ("key", "idx", "name") if hasattr(key, n))
+
+    keyed, _ = _registry.flatten_with_path(structure.unflatten(range(structure.num_leaves)))
+    return [".".join(map(part, path)) for path, _ in keyed]
+
+
 def describe(structure: TreeDef, leaves: Iterable[Any] | None = None) -> str:
     """The tree as Python would print it, with `str(leaf)`, or `*`, for each leaf."""
 

@@ -12,7 +12,7 @@ from hostler.ir.graph import Graph, Node, Value
 T = TypeVar("T")
 Flags = tuple[bool, ...]
 
-FLAT_OPS = (ops.StopGradient, ops.Floor, ops.Ceil, ops.Round, ops.Bitcast)
+FLAT_OPS = (ops.StopGradient, ops.Floor, ops.Ceil, ops.Round, ops.Bitcast, ops.PoolArgmax)
 
 
 def either(first: Iterable[bool], second: Iterable[bool]) -> Flags:

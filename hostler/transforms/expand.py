@@ -9,7 +9,7 @@ from hostler.ir.builder import closed_graph, emit, emit_all, inline
 from hostler.ir.dims import Shape
 from hostler.ir.graph import Graph, Value
 from hostler.ir.table import RuleTable
-from hostler.transforms import activations, equivalents, patterns
+from hostler.transforms import activations, equivalents, patterns, windows
 from hostler.transforms.batching import vectorize
 from hostler.transforms.decompose import as_composite
 from hostler.transforms.effects import order_effects
@@ -20,7 +20,7 @@ Values = list[Value]
 
 # (op, *operands) -> the list of results, or None where this use of the op needs no expansion.
 # What a rule builds is expanded in turn.
-EXPANSIONS = RuleTable(activations.FORMULAS)
+EXPANSIONS = RuleTable(activations.FORMULAS | windows.FORMULAS)
 
 
 def prepare(graph: Graph) -> Graph:

@@ -50,7 +50,7 @@ def standardized(x, axis):
 
 
 def weights_of(q, k, bias, mask):
-    """Of causal attention with grouped heads and a scale of 0.5, as [batch, heads, queries, keys]."""
+    """Of causal attention with grouped heads and scale 0.5, as [batch, heads, queries, keys]."""
     scores = np.einsum("bshd,bthd->bhst", q, np.repeat(k, q.shape[2] // k.shape[2], 2)) / 2 + bias
     return softmax(scores, -1, mask & np.tri(q.shape[1], k.shape[1], dtype=bool))
 

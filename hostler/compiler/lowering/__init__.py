@@ -1,6 +1,14 @@
 """One walk from a graph to StableHLO, with a rule for each op that expansion leaves."""
 
-from hostler.compiler.lowering import arithmetic, control, corrections, foreign, fourier, structure
+from hostler.compiler.lowering import (
+    arithmetic,
+    control,
+    corrections,
+    foreign,
+    fourier,
+    structure,
+    windows,
+)
 from hostler.compiler.lowering.scope import LOWERINGS, lower
 
 __all__ = [
@@ -12,4 +20,5 @@ __all__ = [
     "fourier",
     "lower",
     "structure",
+    "windows",
 ]

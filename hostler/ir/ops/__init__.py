@@ -15,3 +15,4 @@ from hostler.ir.ops.random import *
 from hostler.ir.ops.reduction import *
 from hostler.ir.ops.selection import *
 from hostler.ir.ops.structure import *
+from hostler.ir.ops.windows import *

@@ -1,6 +1,16 @@
 """Runs a graph on many lanes at once. A batched value has its lanes on axis 0."""
 
-from hostler.transforms.batching import control, effects, foreign, nn, rules
+from hostler.transforms.batching import control, effects, foreign, nn, rules, windows
 from hostler.transforms.batching.core import BATCHING, Lanes, at_each_position
 
-__all__ = ["BATCHING", "Lanes", "at_each_position", "control", "effects", "foreign", "nn", "rules"]
+__all__ = [
+    "BATCHING",
+    "Lanes",
+    "at_each_position",
+    "control",
+    "effects",
+    "foreign",
+    "nn",
+    "rules",
+    "windows",
+]

@@ -14,6 +14,7 @@ from hostler.transforms.derivatives import (
     nonlinear,
     scan,
     while_loop,
+    windows,
     wrappers,
 )
 from hostler.transforms.derivatives.forward import push_forward
@@ -33,5 +34,6 @@ __all__ = [
     "scan",
     "split",
     "while_loop",
+    "windows",
     "wrappers",
 ]

@@ -1,0 +1,55 @@
+"""Derivatives of convolution and pooling."""
+
+from __future__ import annotations
+
+from hostler.ir import build, dtypes, ops
+from hostler.ir.builder import emit
+from hostler.ir.graph import Value
+from hostler.transforms import windows
+from hostler.transforms.derivatives.tables import BILINEAR, LINEAR, TANGENTS, Tangents, Values
+
+
+@BILINEAR.rule(ops.Conv)
+def _conv(op: ops.Conv, ct: Value, xs: Values, index: int) -> Value:
+    gradient = windows.conv_kernel_gradient if index else windows.conv_input_gradient
+    return gradient(op, ct, xs[1 - index], xs[index].shape)
+
+
+@LINEAR.rule(ops.PoolSum)
+def _pool_sum(op: ops.PoolSum, ct: Value, xs: Values, index: int) -> Value:
+    (x,), count = xs, len(op.axes)
+    if windows.is_tiling(op):
+        tiles = windows.Tiles(op, x)
+        spread = build.spread(ct, tiles.shape, tiles.inner)
+        for axis in op.axes:
+            spread = windows.merge_axes(spread, axis)
+        ends = tuple((0, x.shape[axis] - spread.shape[axis]) for axis in op.axes)
+        return windows.padded(spread, op.axes, ends)
+    padding = tuple(
+        (
+            ops.dilated(size, gap) - 1 - low,
+            x.shape[axis] + low - ops.dilated(ct.shape[axis], stride),
+        )
+        for axis, size, stride, (low, _), gap in zip(
+            op.axes, op.window, op.strides, op.padding, op.dilation, strict=True
+        )
+    )
+    back = op.replace(strides=(1,) * count, padding=((0, 0),) * count)
+    return emit(back, windows.padded(ct, op.axes, padding, op.strides))
+
+
+@TANGENTS.rule(ops.PoolMax)
+def _pool_max(op: ops.PoolMax, xs: Values, ys: Values, ts: Values) -> Tangents:
+    (x,), (y,), (t,) = xs, ys, ts
+    if windows.is_tiling(op):
+        tiles = windows.Tiles(op, x)
+        chosen = build.select(tiles.first_maximum(x, y), tiles.of(t), 0)
+        return [build.reduce_sum(chosen, tiles.inner)]
+    flat = emit(ops.PoolArgmax(**op.attributes), x)
+    # A window that holds only padding has no element to name.
+    found = flat < dtypes.finite_range(flat.dtype)[1]
+    indices = [build.iota(y.shape, axis) for axis in range(y.rank)]
+    for axis in op.axes[:0:-1]:
+        indices[axis], flat = build.rem(flat, x.shape[axis]), flat / x.shape[axis]
+    indices[op.axes[0]] = flat
+    return [build.select(found, build.take(t, range(t.rank), indices), 0)]
