@@ -1,0 +1,121 @@
+"""JAX, by default or with its documented options."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+class Kit:
+    xp = jnp
+    while_loop = staticmethod(lax.while_loop)
+    tree_map = staticmethod(jax.tree.map)
+
+    def __init__(
+        self, library, device, precision, cudnn=False, xla=None, unroll=1, channels_last=False
+    ):
+        self.library, self.device, self.channels_last = library, device, channels_last
+        self._device, self._xla = jax.devices(device)[0], xla
+        self._attention = "cudnn" if cudnn and device == "gpu" else None
+        self.scan = functools.partial(lax.scan, unroll=unroll)
+        if precision == "f32" and device == "gpu":
+            jax.config.update("jax_default_matmul_precision", "highest")
+
+    def put(self, tree):
+        return jax.block_until_ready(jax.device_put(tree, self._device))
+
+    def compile(self, function, arguments, donate):
+        return jax.jit(function, donate_argnums=(0,) if donate else (), compiler_options=self._xla)
+
+    def wait(self, results):
+        results[-1].block_until_ready()
+
+    def fetch(self, x):
+        return np.asarray(x)
+
+    def peak_gpu_bytes(self):
+        return self._device.memory_stats()["peak_bytes_in_use"]
+
+    def versions(self):
+        return {"jax": jax.__version__}
+
+    def region(self, function):
+        return function
+
+    def astype(self, x, name):
+        return x.astype(name)
+
+    def arange(self, count):
+        return jnp.arange(count)
+
+    def value_and_grad(self, function):
+        return jax.value_and_grad(function)
+
+    def adamw(self, loss, rate):
+        def start(weights):
+            mean, square = (jax.tree.map(jnp.zeros_like, weights) for _ in range(2))
+            return self.put((weights, mean, square, np.float32(0)))
+
+        def step(state, *batch):
+            weights, mean, square, count = state
+            value, gradients = jax.value_and_grad(loss)(weights, *batch)
+            mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, gradients)
+            square = jax.tree.map(lambda s, g: 0.999 * s + 0.001 * g * g, square, gradients)
+            count += 1
+            pace, share = rate / (1 - 0.9**count), 1 - 0.999**count
+
+            def updated(w, m, s):
+                return w * (1 - 0.01 * rate) - pace * m / (jnp.sqrt(s / share) + 1e-8)
+
+            return (jax.tree.map(updated, weights, mean, square), mean, square, count), value, mean
+
+        return start, step
+
+    def keys(self, seed, count):
+        return jax.random.split(jax.random.key(seed), count)
+
+    def normal_and_uniform(self, key, shape):
+        first, second = jax.random.split(key)
+        return jax.random.normal(first, shape), jax.random.uniform(second, shape[:1])
+
+    def sort(self, x):
+        return jnp.sort(x)
+
+    def cholesky(self, a):
+        return jnp.linalg.cholesky(a, symmetrize_input=False)
+
+    def relu(self, x):
+        return jax.nn.relu(x)
+
+    def linear(self, x, w, b):
+        return x @ w + b
+
+    def linear_gelu(self, x, w, b):
+        return jax.nn.gelu(x @ w + b, approximate=True)
+
+    def layer_norm(self, x, weight, bias):
+        standard = jax.nn.standardize(x.astype(jnp.float32), epsilon=1e-5)
+        return (standard * weight + bias).astype(x.dtype)
+
+    def attention(self, q, k, v, mask=None):
+        return jax.nn.dot_product_attention(
+            q, k, v, mask=mask, is_causal=mask is None, implementation=self._attention
+        )
+
+    def cross_entropy(self, logits, labels):
+        chosen = jnp.take_along_axis(logits, labels[..., None], axis=-1)[..., 0]
+        return jnp.mean(jax.nn.logsumexp(logits, axis=-1) - chosen)
+
+    def conv(self, x, w, stride, padding):
+        layout = ("NHWC", "HWIO", "NHWC") if self.channels_last else None
+        edges = [(padding, padding)] * 2
+        return lax.conv_general_dilated(x, w, (stride, stride), edges, dimension_numbers=layout)
+
+    def max_pool(self, x, window, stride, padding):
+        def spatial(size, other):
+            return (other, size, size, other) if self.channels_last else (other, other, size, size)
+
+        edges = spatial((padding, padding), (0, 0))
+        return lax.reduce_window(x, -np.inf, lax.max, spatial(window, 1), spatial(stride, 1), edges)

@@ -1,0 +1,105 @@
+"""Checks that the systems agree, and works out ratios against the targets."""
+
+import statistics
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.compare.workload import Workload, columns_of
+
+Record = dict[str, Any]
+FLOOR = {"jax": 0.95}
+
+
+def difference(values: list[Any], expected: list[Any]) -> float:
+    """The largest error of any result, as a share of its norm. NaN or another shape gives inf."""
+    if [len(x) for x in values] != [len(x) for x in expected]:
+        return np.inf
+    errors = [
+        np.linalg.norm(np.subtract(x, y)) / max(np.linalg.norm(y), 1e-30)
+        for x, y in zip(values, expected, strict=True)
+    ]
+    return float(np.max(errors)) if np.isfinite(errors).all() else np.inf
+
+
+def checked(workload: Workload, records: list[Record]) -> list[Record]:
+    """One workload's records without their values, each compared with JAX's or another peer's."""
+    done = sorted((r for r in records if "values" in r), key=lambda record: record["system"])
+    peer = next((record for record in done if record["system"] != "hostler"), None)
+    results = []
+    for record in records:
+        result = {key: value for key, value in record.items() if key != "values"}
+        if peer is not None and "values" in record:
+            result["difference"] = difference(record["values"], peer["values"])
+            if result["difference"] > workload.tolerance:
+                result["failure"] = f"differs from {peer['system']} by {result['difference']:.1e}"
+        results.append(result)
+    return results
+
+
+class Goal(NamedTuple):
+    columns: str
+    wanted: float
+    ratio: float | None
+
+    def __str__(self) -> str:
+        peers = self.columns.replace("|", " or ")
+        if self.ratio is None:
+            return f"{peers}: not measured"
+        missed = ", missed" if self.ratio < self.wanted else ""
+        return f"{self.ratio:.2f}× {peers} (target {self.wanted:g}{missed})"
+
+
+class Row(NamedTuple):
+    """One workload's records on one device."""
+
+    workload: Workload
+    device: str
+    records: list[Record]
+
+    def best(self, columns: str) -> Record | None:
+        wanted = set(columns.split("|"))
+        found = [r for r in self.records if wanted.intersection(columns_of(r["system"]))]
+        return min(found, key=lambda r: np.inf if "failure" in r else r["median"], default=None)
+
+    def ratio(self, columns: str) -> float | None:
+        """The peer's time over ours."""
+        ours, theirs = self.best("hostler"), self.best(columns)
+        if ours is None or theirs is None or "failure" in ours or "failure" in theirs:
+            return None
+        return theirs["median"] / ours["median"]
+
+    def goals(self) -> list[Goal]:
+        targets = self.workload.targets.get(self.device, FLOOR)
+        return [Goal(columns, wanted, self.ratio(columns)) for columns, wanted in targets.items()]
+
+    def verdicts(self) -> list[str]:
+        verdicts, ours = list(map(str, self.goals())), self.best("hostler") or {}
+        if (most := self.workload.compile_target) and ours.get("compile"):
+            missed = ", missed" if ours["compile"] > most else ""
+            verdicts.append(f"compiles in {ours['compile']:.2f} s (target {most:g}{missed})")
+        return verdicts
+
+
+def geometric_means(rows: list[Row]) -> list[str]:
+    lines = []
+    for column in ("jax", "jax-best", "torch", "torch-compiled"):
+        if ratios := [ratio for row in rows if (ratio := row.ratio(column))]:
+            mean = statistics.geometric_mean(ratios)
+            lines.append(f"{mean:.2f}× {column} over {len(ratios)} of {len(rows)} rows")
+    return lines
+
+
+def duration(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 0.9995 else ("ms", 1e3) if seconds >= 1e-4 else ("µs", 1e6)
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def timing(record: Record) -> str:
+    return f"{duration(record['median'])} ±{record['spread'] / 2:.0%}"
+
+
+def costs(record: Record) -> str:
+    if record.get("compile") is None:
+        return ""
+    return f"{record['compile']:.2f} s, {record['peak_bytes'] / 2**20:,.0f} MiB"

@@ -1,0 +1,87 @@
+"""What a workload is. Its code is written once, against a kit that stands for one library."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# A system is a library and, after "+", an option of it. A column shows the best of its systems.
+COLUMNS = {
+    "hostler": "hostler",
+    "jax": "JAX",
+    "jax-best": "JAX, best option",
+    "torch": "PyTorch",
+    "torch-compiled": "PyTorch, compiled",
+}
+
+
+def columns_of(system: str) -> tuple[str, ...]:
+    library, _, option = system.partition("+")
+    if library != "jax":
+        return (library,)
+    return ("jax-best",) if option else ("jax", "jax-best")
+
+
+class Program(NamedTuple):
+    """A function that returns a list of arrays, and its arguments as trees of NumPy arrays.
+
+    With `start`, the first argument is the state `start(arguments[0])`. The function then returns
+    the next state before its list, and the old state is donated.
+    """
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    start: Callable[[Any], Any] | None = None
+
+
+class Trial(NamedTuple):
+    """The first results, and a function that takes one sample of the seconds of a call."""
+
+    results: list[np.ndarray]
+    sample: Callable[[], float]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`make(kit, quick)` gives a `Program`, or a `Trial` if the workload times itself.
+
+    `targets` maps a device to goals. A goal is the columns whose best time counts, joined by "|",
+    and the least ratio of that time to ours. `options` holds the settings of each further system.
+    """
+
+    name: str
+    title: str
+    make: Callable[[Any, bool], Program | Trial]
+    targets: Mapping[str, Mapping[str, float]]
+    options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    libraries: tuple[str, ...] = ("hostler", "jax", "torch", "torch-compiled")
+    precision: str = "f32"
+    tolerance: float = 1e-3
+    compile_target: float | None = None
+    compiles_slowly: bool = False
+
+    def systems(self, device: str, quick: bool) -> list[str]:
+        tunes_gpu = {"cudnn", "xla"}
+        return [*self.libraries] + [
+            system
+            for system, settings in self.options.items()
+            if device == "gpu" or quick or tunes_gpu.isdisjoint(settings)
+        ]
+
+
+COMMAND_BUFFERS = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE,CONDITIONAL",
+    "xla_gpu_graph_min_graph_size": 1,
+}
+NO_TRITON_GEMM = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_cublaslt": True}
+
+
+def normals(seed: int = 0) -> Callable[..., np.ndarray]:
+    """A seeded `draw(*shape, scale=1, dtype=float32)`."""
+    rng = np.random.default_rng(seed)
+
+    def draw(*shape: int, scale: float = 1.0, dtype: Any = np.float32) -> np.ndarray:
+        return (rng.standard_normal(shape, np.float32) * np.float32(scale)).astype(dtype)
+
+    return draw
