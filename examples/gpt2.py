@@ -1,4 +1,4 @@
-"""GPT-2 in hostler: run it, dump its StableHLO, save it, and run the saved file in a new process.
+"""GPT-2 in hostler: save it with its decoding loop, generate text, and run it in a new process.
 
     python examples/gpt2.py "The capital of France is"     distilgpt2, from the Hugging Face hub
     python examples/gpt2.py --compare                      also checks it against Transformers
@@ -24,6 +24,8 @@ TOLERANCE = 1e-3
 
 # {"wte", "wpe", "ln_f", "h": [{"ln_1", "attn", "ln_2", "mlp"}, ...]}, as the checkpoint names them.
 Weights = dict[str, Any]
+# A layer's keys and values, each [batch, sequence, heads, width].
+Cache = tuple[hl.Array, hl.Array]
 
 
 class Config(NamedTuple):
@@ -40,66 +42,101 @@ class Config(NamedTuple):
 CONFIGS = {"full": Config(), "small": Config(2, 4, 64, 256, 64)}
 
 
-def linear(weights: Weights, x: hl.Array) -> hl.Array:
-    return x @ weights["weight"] + weights["bias"]
+def linear(weights: Weights, x: hl.Array, activation: str | None = None) -> hl.Array:
+    return hl.nn.linear(x, weights["weight"], weights["bias"], activation)
 
 
-def layer_norm(weights: Weights, x: hl.Array, epsilon: float) -> hl.Array:
-    centred = x - hl.mean(x, axis=-1, keepdims=True)
-    variance = hl.mean(centred * centred, axis=-1, keepdims=True)
-    return centred / hl.sqrt(variance + epsilon) * weights["weight"] + weights["bias"]
-
-
-def gelu(x: hl.Array) -> hl.Array:
-    return 0.5 * x * (1 + hl.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-
-
-def softmax(x: hl.Array) -> hl.Array:
-    powers = hl.exp(x - hl.stop_gradient(hl.max(x, axis=-1, keepdims=True)))
-    return powers / hl.sum(powers, axis=-1, keepdims=True)
-
-
-def attend(q: hl.Array, k: hl.Array, v: hl.Array, visible: hl.Array) -> hl.Array:
-    """q, k and v are [batch, heads, sequence, width]. `visible` is [queries, keys]."""
-    scores = q @ hl.permute_dims(k, (0, 1, 3, 2)) / math.sqrt(q.shape[-1])
-    return softmax(hl.where(visible, scores, -math.inf)) @ v
-
-
-def attention(weights: Weights, x: hl.Array, heads: int) -> hl.Array:
-    batch, length, width = x.shape
-    packed = linear(weights["c_attn"], x).reshape(batch, length, 3, heads, width // heads)
-    q, k, v = hl.permute_dims(packed, (2, 0, 3, 1, 4))
-    position = hl.arange(length)
-    mixed = attend(q, k, v, position[:, None] >= position)
-    return linear(weights["c_proj"], hl.permute_dims(mixed, (0, 2, 1, 3)).reshape(x.shape))
-
-
-def mlp(weights: Weights, x: hl.Array) -> hl.Array:
-    return linear(weights["c_proj"], gelu(linear(weights["c_fc"], x)))
+def layer_norm(weights: Weights, x: hl.Array, config: Config) -> hl.Array:
+    return hl.nn.layer_norm(x, weights["weight"], weights["bias"], config.epsilon)
 
 
 @hl.jit(static_argnames="config")
-def block(weights: Weights, x: hl.Array, config: Config) -> hl.Array:
-    """As a named function it is traced and lowered once for all the layers."""
-    x = x + attention(weights["attn"], layer_norm(weights["ln_1"], x, config.epsilon), config.heads)
-    return x + mlp(weights["mlp"], layer_norm(weights["ln_2"], x, config.epsilon))
+def block(
+    weights: Weights, x: hl.Array, config: Config, cache: Cache | None, position: hl.Array | None
+) -> tuple[hl.Array, Cache]:
+    """One layer, on a whole sequence, or on the one token at `position` with a cache of the others.
+
+    As a named function it is traced and lowered once for all the layers.
+    """
+    packed = linear(weights["attn"]["c_attn"], layer_norm(weights["ln_1"], x, config))
+    heads = (*x.shape[:2], config.heads, config.width // config.heads)
+    q, k, v = (part.reshape(heads) for part in hl.split(packed, 3, axis=-1))
+    if cache is None:
+        mixed = hl.nn.attention(q, k, v, causal=True)
+    else:
+        k, v = cache[0].at[:, position].set(k[:, 0]), cache[1].at[:, position].set(v[:, 0])
+        mixed = hl.nn.attention(q, k, v, mask=hl.arange(k.shape[1]) <= position)
+    x = x + linear(weights["attn"]["c_proj"], mixed.reshape(x.shape))
+    hidden = linear(weights["mlp"]["c_fc"], layer_norm(weights["ln_2"], x, config), "gelu_tanh")
+    return x + linear(weights["mlp"]["c_proj"], hidden), (k, v)
+
+
+def transformer(
+    weights: Weights,
+    tokens: hl.Array,
+    config: Config,
+    caches: list[Cache] | None = None,
+    position: hl.Array | None = None,
+) -> tuple[hl.Array, list[Cache]]:
+    """The last layer's output [batch, sequence, width], and each layer's keys and values."""
+    places = hl.asarray(weights["wpe"]["weight"])
+    x = hl.nn.embedding(tokens, weights["wte"]["weight"])
+    x = x + (places[: tokens.shape[1]] if caches is None else places[position])
+    kept = []
+    for layer, cache in zip(weights["h"], caches or [None] * config.layers, strict=True):
+        x, cache = block(layer, x, config, cache, position)
+        kept.append(cache)
+    return x, kept
+
+
+def to_logits(weights: Weights, x: hl.Array, config: Config) -> hl.Array:
+    normal = layer_norm(weights["ln_f"], x, config)
+    return hl.nn.linear(normal, weights["wte"]["weight"], transpose_w=True)
 
 
 def forward(weights: Weights, tokens: hl.Array, config: Config) -> hl.Array:
     """From tokens [batch, sequence] to next-token logits [batch, sequence, vocabulary]."""
-    words, places = hl.asarray(weights["wte"]["weight"]), hl.asarray(weights["wpe"]["weight"])
-    x = words[tokens] + places[: tokens.shape[1]]
-    for layer in weights["h"]:
-        x = block(layer, x, config)
-    return layer_norm(weights["ln_f"], x, config.epsilon) @ words.T
+    return to_logits(weights, transformer(weights, tokens, config)[0], config)
 
 
-def export(weights: Weights, config: Config) -> hl.Artifact:
-    """One artifact, with its weights, for any batch and any length that the model takes."""
+def loss(weights: Weights, tokens: hl.Array, config: Config) -> hl.Array:
+    """The mean cross entropy of each token, given those before it."""
+    return hl.nn.cross_entropy(forward(weights, tokens[:, :-1], config), tokens[:, 1:])
+
+
+def generate(weights: Weights, prompt: hl.Array, config: Config, count: int) -> hl.Array:
+    """The `count` tokens [batch, count] that follow the prompt, each the likeliest in its turn."""
+
+    def likeliest(x: hl.Array) -> hl.Array:
+        return hl.argmax(to_logits(weights, x[:, -1], config), axis=-1)
+
+    def step(state: Any, position: hl.Array) -> tuple[Any, hl.Array]:
+        token, caches = state
+        x, caches = transformer(weights, token[:, None], config, caches, position)
+        token = likeliest(x)
+        return (token, caches), token
+
+    x, caches = transformer(weights, prompt, config)
+    room = ((0, 0), (0, count - 1), (0, 0), (0, 0))
+    first, caches = likeliest(x), hl.tree.map(lambda cache: hl.pad(cache, room), caches)
+    _, rest = hl.scan(step, (first, caches), hl.arange(count - 1) + prompt.shape[1])
+    return hl.concat([first[:, None], rest.T], axis=1)
+
+
+def export(weights: Weights, config: Config, count: int = 20) -> hl.Artifact:
+    """One artifact with two entry points, which take any batch and any length that fits.
+
+    "main" gives logits. "generate" holds the whole loop that decodes `count` tokens.
+    """
     return hl.export(
-        lambda tokens: forward(weights, tokens, config),
-        "i32[batch,sequence]",
-        bounds={"sequence": (1, config.positions)},
+        {
+            "main": (lambda tokens: forward(weights, tokens, config), "i32[batch,sequence]"),
+            "generate": (
+                lambda tokens: generate(weights, tokens, config, count),
+                "i32[batch,prompt]",
+            ),
+        },
+        bounds={"sequence": (1, config.positions), "prompt": (1, config.positions - count + 1)},
     )
 
 
@@ -155,22 +192,27 @@ def model_file(model: str, name: str) -> str:
 
 
 def pretrained(model: str = MODEL) -> tuple[Weights, Config]:
-    from safetensors.numpy import load_file
-
     given = json.loads(Path(model_file(model, "config.json")).read_bytes())
     keys = ("n_layer", "n_head", "n_embd", "vocab_size", "n_positions", "layer_norm_epsilon")
     config = Config(*(given[key] for key in keys))
-    saved = load_file(model_file(model, "model.safetensors"))
-    arrays = {name.removeprefix("transformer."): array for name, array in saved.items()}
-    return fill(weight_shapes(config), lambda name, _: arrays[name]), config
+    saved = hl.nn.load_weights(model_file(model, "model.safetensors"))
+    saved = saved.get("transformer", saved)
+    for layer in saved["h"]:
+        # Some checkpoints hold the causal mask as if it were a weight.
+        layer["attn"] = {name: layer["attn"][name] for name in ("c_attn", "c_proj")}
+    return saved, config
 
 
-def transformers_logits(model: str, tokens: np.ndarray) -> np.ndarray:
+def transformers_results(model: str, tokens: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
+    """Its logits, and its greedy tokens."""
     import torch
     from transformers import GPT2LMHeadModel
 
+    theirs, prompt = GPT2LMHeadModel.from_pretrained(model), torch.tensor(tokens).long()
+    theirs.generation_config.eos_token_id = None
     with torch.no_grad():
-        return GPT2LMHeadModel.from_pretrained(model)(torch.tensor(tokens).long()).logits.numpy()
+        whole = theirs.generate(prompt, do_sample=False, max_new_tokens=count)
+        return theirs(prompt).logits.numpy(), whole[:, tokens.shape[1] :].numpy()
 
 
 def run_in_new_process(saved: Path, tokens: np.ndarray) -> np.ndarray:
@@ -197,6 +239,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("prompt", nargs="?", default="The quick brown fox jumps over the lazy")
     parser.add_argument("--model", default=MODEL, help="a folder, or a name on the hub")
     parser.add_argument("--out", type=Path, default=Path("out"), help="where files are written")
+    parser.add_argument("--tokens", type=int, default=20, help="how many to generate")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--seeded", choices=CONFIGS, help="use random weights and tokens")
     source.add_argument("--compare", action="store_true", help="check against Transformers")
@@ -212,24 +255,33 @@ def main(arguments: list[str] | None = None) -> None:
         weights, config = pretrained(options.model)
         tokenizer = Tokenizer.from_file(model_file(options.model, "tokenizer.json"))
         tokens, show = np.array([tokenizer.encode(options.prompt).ids], np.int32), tokenizer.decode
-        if not 1 <= tokens.size <= config.positions:
-            parser.error(f"a prompt has 1 to {config.positions} tokens, not {tokens.size}")
-
-    result = hl.jit(forward, static_argnames="config")(weights, tokens, config)
-    logits = np.asarray(result)
-    likeliest = np.argsort(-logits[0, -1])[:5].tolist()
-    print(f"likeliest next tokens, on {result.device}:", [show([token]) for token in likeliest])
-    if result.device.platform != "cpu":
-        on_cpu = hl.jit(forward, static_argnames="config", device="cpu")(weights, tokens, config)
-        check("the CPU", logits, np.asarray(on_cpu))
-    if options.compare:
-        check("Transformers", logits, transformers_logits(options.model, tokens))
+    length, count = tokens.shape[1], options.tokens
+    if min(length, count) < 1 or length + count > config.positions + 1:
+        parser.error(
+            f"the model has {config.positions} positions, so it cannot follow "
+            f"a prompt of {length} tokens with {count} more"
+        )
 
     options.out.mkdir(parents=True, exist_ok=True)
-    artifact, saved = export(weights, config), options.out / "gpt2.hostler"
+    artifact, saved = export(weights, config, count), options.out / "gpt2.hostler"
     (options.out / "gpt2.mlir").write_text(artifact.mlir(), "utf-8")
     artifact.save(saved)
     print(f"wrote gpt2.mlir and gpt2.hostler in {options.out}")
+
+    model = hl.load(saved)
+    result, generated = model(tokens), np.asarray(model["generate"](tokens))
+    logits = np.asarray(result)
+    likeliest = np.argsort(-logits[0, -1])[:5].tolist()
+    print(f"likeliest next tokens, on {result.device}:", [show([token]) for token in likeliest])
+    print("generated:", show([*tokens[0].tolist(), *generated[0].tolist()]))
+    if result.device.platform != "cpu":
+        check("the CPU", logits, np.asarray(hl.load(saved, device="cpu")(tokens)))
+    if options.compare:
+        their_logits, their_tokens = transformers_results(options.model, tokens, count)
+        check("Transformers", logits, their_logits)
+        if not np.array_equal(generated, their_tokens):
+            sys.exit(f"Transformers generates other tokens: {show(their_tokens[0].tolist())}")
+        print(f"all {count} tokens equal those of Transformers")
     check("the saved file in a new process", logits, run_in_new_process(saved, tokens))
 
 

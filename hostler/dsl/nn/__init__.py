@@ -21,6 +21,7 @@ from hostler.dsl.nn.convolution import (
 )
 from hostler.dsl.nn.layers import attention, embedding, linear, one_hot
 from hostler.dsl.nn.losses import cross_entropy
+from hostler.dsl.nn.noise import dropout
 from hostler.dsl.nn.norms import batch_norm, group_norm, layer_norm, rms_norm
 from hostler.dsl.nn.pooling import avg_pool, max_pool
 from hostler.dsl.nn.recurrent import gru_cell, gru_scan, lstm_cell, lstm_scan, rnn_cell, rnn_scan
@@ -36,6 +37,7 @@ __all__ = [
     "conv_transpose",
     "conv_weight_gradient",
     "cross_entropy",
+    "dropout",
     "elu",
     "embedding",
     "gelu",

@@ -27,7 +27,7 @@ def check_shape(name: str, role: str, x: Value | None, shape: Shape, why: str) -
 
 def to_number(x: Any, role: str) -> float:
     """An option that is fixed when the function is traced."""
-    if isinstance(x, str) or not hasattr(x, "__float__") or getattr(x, "ndim", 0):
+    if isinstance(x, str) or not hasattr(x, "__float__") or getattr(x, "ndim", 0) != 0:
         raise ArgumentError(f"{role} is a number, not {x!r}")
     return float(x)
 
