@@ -44,7 +44,7 @@ class Placed:
 
 def device_error(doing: str, error: Exception) -> DeviceError:
     text = str(error).strip()
-    if "deleted" in text or "donated" in text:
+    if any(word in text.lower() for word in ("deleted", "donated", "invalid buffer")):
         return donated_error()
     if "RESOURCE_EXHAUSTED" in text or "Out of memory" in text:
         return DeviceError(f"the device ran out of memory while {doing}", text.splitlines()[0])

@@ -192,6 +192,14 @@ def _in_float32(op: ops.Op, *operands: Value) -> Values | None:
     return [build.convert(emit(op, *wide), narrow)]
 
 
+@EXPANSIONS.rule(ops.DotGeneral)
+def _dot_general(op: ops.DotGeneral, x: Value, y: Value) -> Values | None:
+    """A GPU would sum in float32, and widen only the result."""
+    if op.dtype is None or op.dtype == x.dtype or dtypes.real_part(op.dtype) != dtypes.float64:
+        return None
+    return emit_all(op.replace(dtype=None), build.convert(x, op.dtype), build.convert(y, op.dtype))
+
+
 @EXPANSIONS.rule(ops.Convert)
 def _convert(op: ops.Convert, x: Value) -> Values | None:
     if op.dtype == dtypes.bool_:

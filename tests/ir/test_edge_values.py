@@ -156,7 +156,7 @@ def converted(x, dtype):
 
 @each(dtypes.REAL)
 def test_convert_rounds_saturates_and_takes_nan_to_zero(dtype):
-    x = edges(dtype, [0.1, 127.5, 128, 255.5, 256, 65536, 2**31, 2**32, 2**63, 2**64])
+    x = edges(dtype, [0.1, 127.5, 128, 255.5, 256, 65536, 2**31, 2**32, 2.0**63, 2.0**64])
     targets = [target for target in dtypes.NAMES if target in dtypes.ORDERED]
     results = hl.jit(lambda x: [ops.convert(x, target) for target in targets])(x)
     for target, result in zip(targets, results, strict=True):

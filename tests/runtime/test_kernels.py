@@ -74,14 +74,24 @@ def test_flash_attention_matches_the_portable_form(gpu, seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_the_fused_matmul_matches_the_portable_form(gpu, seed):
     rng, dtype = np.random.default_rng(seed), [hl.bfloat16, hl.float16][seed % 2]
-    inputs, outputs = 8 * rng.integers(1, 40, 2)
-    shapes = [(3, rng.integers(200, 400), inputs), (inputs, outputs), (outputs,)]
+    inputs, outputs = 64 * rng.integers(1, 9), 128 * rng.integers(2, 5)
+    activation, transposed = ["gelu_tanh", "relu", "silu"][seed % 3], seed in (1, 2)
+    shapes = [
+        (2, 128 * rng.integers(32, 40), inputs),
+        (inputs, outputs)[:: 1 - 2 * transposed],
+        (outputs,),
+    ]
     x, w, b = (rng.normal(size=shape).astype(dtype) for shape in shapes)
     x[0, 0, 0] = np.nan
     swapped, portable, kernels = both_ways(
-        lambda x, w, b: hl.nn.linear(x, w, b if seed < 2 else None, "gelu_tanh"), x, w, b
+        lambda x, w, b: hl.nn.linear(
+            x, w, b if seed < 2 else None, activation, transpose_w=transposed
+        ),
+        x,
+        w,
+        b,
     )
-    assert kernels == ["cuBLASLt"]
+    assert kernels == ["Triton matmul"]
     np.testing.assert_array_equal(np.isnan(swapped[0]), np.isnan(portable[0]))
     assert_rounded_alike([np.nan_to_num(swapped[0])], [np.nan_to_num(portable[0])], dtype)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hostler.ir import build, dtypes, ops, regions
+from hostler.ir import build, dtypes, matrices, ops, regions
 from hostler.ir.builder import emit_all
 from hostler.ir.graph import Value
 from hostler.ir.types import TensorType
@@ -87,6 +87,14 @@ def _nan_unless(ok: Value, results: Sequence[Value]) -> Values:
     return [build.select(build.broadcast(ok, y.shape, range(ok.rank)), y, nan(y)) for y in results]
 
 
+def _scaled(site: Site, a: Value) -> tuple[Value, Value]:
+    """The matrices over a scale, and that scale. Unlike LAPACK, cuSOLVER lets squares overflow."""
+    if site.device.platform == "cpu":
+        return a, build.full((1,) * a.rank, 1, dtypes.real_part(a.dtype))
+    scale = matrices.largest_magnitude(a, [-2, -1])
+    return a / matrices.like(scale, a), scale
+
+
 def _finite(a: Value) -> tuple[Value, Value]:
     """Which matrices are finite, and all with zeros for the others, on which LAPACK may not end."""
     ok = build.reduce_all(build.is_finite(build.real(a)) & build.is_finite(build.imag(a)), [-2, -1])
@@ -153,26 +161,29 @@ def _lu(site: Site, a: Value) -> Values:
 @_on_both("hostler.qr", "geqrf and orgqr", ops.Qr)
 def _qr(site: Site, a: Value) -> Values:
     inner, least = site.results[0].shape[-1], min(a.shape[-2:])
+    a, scale = _scaled(site, a)
     packed, scales = _call(site, "geqrf", [a], [a.type.with_shape((*a.shape[:-2], least))])
     (q,) = _call(
         site, "orgqr", [build.pad_axis(packed[..., :least], -1, 0, inner - least), scales], []
     )
-    return [q, build.triangle(packed[..., :inner, :], lower=False)]
+    return [q, build.triangle(packed[..., :inner, :] * matrices.like(scale, a), lower=False)]
 
 
 @_on_both("hostler.eigh", "syevd", ops.Eigh)
 def _eigh(site: Site, a: Value) -> Values:
     ok, a = _finite(a)
+    a, scale = _scaled(site, a)
     config: dict[str, Any] = {"lower": True, "algorithm": np.uint8(0)}
     if site.device.platform == "cpu":
         config = {"mode": _letter("NV"[site.options["vectors"]]), "uplo": _letter("L")}
     v, w, status = _call(site, "syevd", [a], [site.results[0], _status(a)], **config)
-    return _nan_unless(ok & build.equal(status, 0), [w, v][: len(site.results)])
+    return _nan_unless(ok & build.equal(status, 0), [w * scale[..., 0], v][: len(site.results)])
 
 
 @_on_both("hostler.svd", "svd", ops.Svd)
 def _svd(site: Site, a: Value) -> Values:
     ok, a = _finite(a)
+    a, scale = _scaled(site, a)
     vectors, full = site.options["vectors"], site.options["full"] and site.options["vectors"]
     routine, config = "gesdd", {"mode": _letter("A" if full else "NS"[vectors])}
     if site.device.platform == "gpu":
@@ -182,4 +193,6 @@ def _svd(site: Site, a: Value) -> Values:
         )
     results = [*ops.Svd(True, full).result_types(a.type), _status(a)]
     _, s, u, vh, status = _call(site, routine, [a], results, **config)
-    return _nan_unless(ok & build.equal(status, 0), [s, u, build.adjoint(vh)][: len(site.results)])
+    return _nan_unless(
+        ok & build.equal(status, 0), [s * scale[..., 0], u, build.adjoint(vh)][: len(site.results)]
+    )
