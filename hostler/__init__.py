@@ -25,6 +25,7 @@ from hostler.dsl.namespace import *  # noqa: F403
 from hostler.dsl.numpy import info as _info
 from hostler.dsl.numpy import methods as _methods
 from hostler.dsl.program import parse, trace
+from hostler.dsl.sharded import device_put, make_array_from_callback, with_sharding_constraint
 from hostler.dsl.vmap import vmap
 from hostler.ir.errors import (
     ArgumentError,
@@ -42,7 +43,10 @@ from hostler.ir.errors import (
     TraceError,
 )
 from hostler.ir.graph import Graph
-from hostler.runtime.devices import Device, devices
+from hostler.runtime.devices import Device, devices, local_devices, set_cpu_device_count
+from hostler.runtime.sharding import Mesh, NamedSharding, PartitionSpec, make_mesh
+
+P = PartitionSpec
 
 __version__ = "0.1.0"
 __array_api_version__ = _info.API_VERSIONS[-1]

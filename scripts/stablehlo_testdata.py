@@ -120,7 +120,7 @@ def through_xla(path):
     text, checks, types = returning_checks(program(path))
     device = devices.default_device()
     try:
-        loaded = pjrt.compile(text, device._handle, {})
+        loaded = pjrt.compile(text, pjrt.Plan((device._handle,), {}))
         run = pjrt.runner(loaded, [buffers.Placed(t, device, True).handler for t in types])
         arrays = list(map(buffers.to_host, run([])))
     except (pjrt.XlaError, hl.Error) as error:

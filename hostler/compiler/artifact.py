@@ -24,7 +24,7 @@ from hostler.compiler import (
 )
 from hostler.compiler.bundle import Contents, Keep
 from hostler.compiler.files import PathLike
-from hostler.compiler.signature import Entry, Port, symbols
+from hostler.compiler.signature import Entry, symbols
 from hostler.compiler.standalone import standalone_module
 from hostler.compiler.tensor_file import HostArray
 from hostler.ir import dtypes
@@ -85,7 +85,7 @@ class Artifact:
                 TensorType(x.shape, x.dtype) for x in (self.weights[n] for n in fixed.weights)
             ]
             bytecode, results = refine.fixed_entry(entry, fixed.input_types + weights, self.target)
-            outputs = tuple(map(Port, (port.name for port in fixed.outputs), results))
+            outputs = tuple(p._replace(type=t) for p, t in zip(fixed.outputs, results, strict=True))
             entries[name] = Entry(bytecode, replace(fixed, outputs=outputs, constraints=()))
         if unused:
             raise ArgumentError(f"there is no size {min(unused)}")
@@ -200,10 +200,14 @@ def read_weights(weights: Weights) -> dict[str, Any]:
         return dict(tensor_file.arrays(file.read, os.fstat(file.fileno()).st_size))
 
 
-def check_replacement(name: str, array: Any, held: Mapping[str, Any]) -> None:
+def check_weight_name(name: str, held: Mapping[str, Any]) -> None:
     if name not in held:
         listed = ", ".join(map(repr, list(held)[:8])) + (", ..." if len(held) > 8 else "")
         raise ArgumentError(f"there is no weight {name!r}", f"there is {listed or 'none'}")
+
+
+def check_replacement(name: str, array: Any, held: Mapping[str, Any]) -> None:
+    check_weight_name(name, held)
     array = array if hasattr(array, "shape") and hasattr(array, "device") else np.asarray(array)
     given, wanted = (TensorType(x.shape, dtypes.as_dtype(x.dtype)) for x in (array, held[name]))
     if given is not wanted:

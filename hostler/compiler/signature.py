@@ -11,6 +11,7 @@ from hostler.ir import constraints, dims, dtypes, specs, symbolic
 from hostler.ir.constraints import Constraint
 from hostler.ir.dtypes import DType
 from hostler.ir.errors import ArgumentError
+from hostler.ir.ops import Split, check_split
 from hostler.ir.types import TensorType
 
 # A tree as JSON, with a position in the inputs or outputs at each leaf. See docs/bundle-format.md.
@@ -31,6 +32,8 @@ class Port(NamedTuple):
     weak: bool = False
     # The integer dtypes that such a number must fit.
     fits: tuple[DType, ...] = ()
+    # How it is split if the program runs on a mesh. None leaves that open.
+    sharding: Split | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Signature:
     result: Outline
     weights: tuple[str, ...] = ()
     constraints: tuple[Constraint, ...] = ()
+    # By name, for the weights that are split.
+    weight_shardings: tuple[tuple[str, Split], ...] = ()
 
     @property
     def input_types(self) -> list[TensorType]:
@@ -89,6 +94,7 @@ class Signature:
 
     def to_json(self) -> dict[str, Any]:
         named = symbols(self.input_types)
+        split = {n: _split_to_json(s) for n, s in self.weight_shardings if n in self.weights}
         return {
             "inputs": [_port_to_json(port) for port in self.inputs],
             "outputs": [_port_to_json(port) for port in self.outputs],
@@ -100,6 +106,7 @@ class Signature:
                 {"small": str(small), "large": str(large), "reason": reason}
                 for small, large, reason in self.constraints
             ],
+            **({"weight_shardings": split} if split else {}),
         }
 
     @staticmethod
@@ -120,6 +127,7 @@ class Signature:
                 )
                 for item in held["constraints"]
             ),
+            tuple((n, _split_from_json(s)) for n, s in held.get("weight_shardings", {}).items()),
         )
         taken = [leaf for _, tree in signature.parameters for leaf in leaves(tree)]
         for found, ports in ((taken, signature.inputs), (leaves(held["result"]), held["outputs"])):
@@ -162,12 +170,26 @@ def _port_to_json(port: Port) -> dict[str, Any]:
     held = {"name": port.name, **type_to_json(port.type)}
     if port.weak:
         held |= {"weak": True, "fits": [dtypes.NAMES[dtype] for dtype in port.fits]}
+    if port.sharding is not None:
+        held["sharding"] = _split_to_json(port.sharding)
     return held
+
+
+def _split_to_json(split: Split) -> list[list[str]]:
+    return [list(names) for names in split]
+
+
+def _split_from_json(held: Any, type: TensorType | None = None) -> Split:
+    split = tuple(tuple(expect(str, n) for n in expect(list, axis)) for axis in expect(list, held))
+    check_split(split, type)
+    return split
 
 
 def _port_from_json(held: Mapping[str, Any], bounds: specs.Bounds) -> Port:
     fits = tuple(dtypes.BY_NAME[name] for name in held.get("fits", ()))
-    return Port(expect(str, held["name"]), type_from_json(held, bounds), "weak" in held, fits)
+    type = type_from_json(held, bounds)
+    split = _split_from_json(held["sharding"], type) if "sharding" in held else None
+    return Port(expect(str, held["name"]), type, "weak" in held, fits, split)
 
 
 def leaves(outline: Outline, depth: int = 0) -> Iterator[int]:

@@ -15,8 +15,8 @@ from hostler.ir.errors import DTypeError, ShapeError, TraceError
 from hostler.ir.graph import Value
 from hostler.ir.types import TensorType
 from hostler.runtime import buffers
-from hostler.runtime.buffers import Placed
-from hostler.runtime.devices import Device
+from hostler.runtime.buffers import Placed, Shard
+from hostler.runtime.sharding import Place
 
 _Method = Callable[..., "Array"]
 
@@ -68,9 +68,19 @@ class Array:
         return self.size * self.itemsize
 
     @property
-    def device(self) -> Device | None:
-        """Where the array lies. A traced array has no device yet, and gives None."""
+    def device(self) -> Place | None:
+        """Where the array lies: a device, or its sharding on a mesh. A traced array gives None."""
         return self._placed.device if self._placed else None
+
+    sharding = device
+
+    @property
+    def addressable_shards(self) -> list[Shard]:
+        """The block on each of this process's devices, which shares this array's memory."""
+        if not self._placed:
+            self._host("addressable_shards", "look at the function's result, outside it")
+        shards = buffers.shards_of(self._data)
+        return [shard._replace(data=Array(shard.data, shard.data.aval)) for shard in shards]
 
     def block_until_ready(self) -> Array:
         """Waits for the computation of this array, and returns the array."""
@@ -147,13 +157,19 @@ class Array:
         )
 
     def __str__(self) -> str:
-        return str(self._printable()) if self._placed else repr(self)
+        return (
+            str(self._printable())
+            if self._placed and buffers.is_readable(self._placed)
+            else repr(self)
+        )
 
     def __repr__(self) -> str:
         if not self._placed:
             return f"Array(traced, {self._type})"
         if self._data.is_deleted():
             return f"Array(donated, {self._type})"
+        if not buffers.is_readable(self._placed):
+            return f"Array(in several processes, {self._type}, {self.device})"
         values = np.array2string(self._printable(), separator=", ", prefix="Array(")
         return f"Array({values}, {self._type}, {self.device})"
 

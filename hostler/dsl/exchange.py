@@ -30,11 +30,12 @@ _KINDS |= {
 }
 
 
-def _placed(x: Array) -> Placed:
+def _device_of(x: Array) -> Device:
     if x._placed is None:
         x._host("DLPack", "exchange the function's result, outside it")
-    assert x._placed is not None
-    return x._placed
+    if not isinstance(x.device, Device):
+        raise ExchangeError("DLPack has no sharded arrays", "exchange each of x.addressable_shards")
+    return x.device
 
 
 def _device(code: int, index: int) -> Device:
@@ -45,7 +46,7 @@ def _device(code: int, index: int) -> Device:
 
 @user_facing
 def dlpack_device(self: Array, /) -> tuple[int, int]:
-    device = _placed(self).device
+    device = _device_of(self)
     return (_CPU, 0) if device.platform == "cpu" else (_CUDA, device.index)
 
 
@@ -65,7 +66,7 @@ def to_dlpack(
         if copy is False:
             raise ExchangeError(f"an array on {x.device} reaches another device only as a copy")
         x, copy = asarray(x, device=_device(*dl_device)), False
-    _placed(x)
+    _device_of(x)
     # Once the array is ready, it is so on every stream.
     buffers.wait(x._data)
     return pjrt.to_dlpack(buffers.copy(x._data) if copy else x._data, None)

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from hostler.compiler import modules, versions
-from hostler.compiler.artifact import Artifact, check_portable, frozen_copy
+from hostler.compiler.artifact import Artifact, check_portable, check_weight_name, frozen_copy
 from hostler.compiler.bundle import Contents
 from hostler.compiler.pipeline import compile_graph
 from hostler.compiler.signature import Entry, Port, Signature, symbols
-from hostler.dsl import program, tracing, values, weight_names
+from hostler.dsl import placement, program, tracing, values, weight_names
+from hostler.dsl.array import Array
 from hostler.dsl.staging import user_facing
 from hostler.dsl.tracing import Traced, Weak
 from hostler.ir import symbolic, verifier
 from hostler.ir.errors import ArgumentError
 from hostler.ir.graph import Graph, Value
+from hostler.ir.ops import Split, check_split
 from hostler.ir.specs import Bounds
+from hostler.ir.types import TensorType
 from hostler.runtime import outlines, trees
+from hostler.runtime.sharding import NamedSharding, PartitionSpec
 from hostler.transforms.expand import prepare
 
 Exportable = Callable[..., Any] | Graph
@@ -32,6 +37,9 @@ def export(
     *specs: Any,
     target: str = versions.DEFAULT_TARGET,
     bounds: Bounds | None = None,
+    in_shardings: Any = None,
+    out_shardings: Any = None,
+    weight_shardings: Mapping[str, Any] | None = None,
 ) -> Artifact:
     """Compiles a function, or a graph, to a portable artifact for StableHLO version `target`.
 
@@ -40,19 +48,31 @@ def export(
     function captures become weights, named after the variables that hold them.
 
     `{"encode": (f, *specs), "decode": (g, *specs)}` gives entry points that share their weights.
+
+    `in_shardings` and `out_shardings` are as for `jit`, in a dict by name for several entry points.
+    `weight_shardings` maps names of weights to specs. An example array or a weight that is sharded
+    brings its own. Only axis names are kept: `hl.load` chooses the mesh.
     """
     target = versions.as_target(target)
-    plans = _plans(function, specs)
+    plans = {
+        name: (given, *(own or (program.specs_of(given) if isinstance(given, Graph) else ())))
+        for name, (given, *own) in _plans(function, specs).items()
+    }
     traces = {name: _trace(plan[0], plan[1:], bounds) for name, plan in plans.items()}
     known = {s.name for traced, *_ in traces.values() for s in symbols(traced.graph.input_types)}
     if unknown := sorted(set(bounds or ()) - known):
         raise ArgumentError(f"bounds names the size {unknown[0]!r}, which no spec has")
     captures = [x for traced, *_ in traces.values() for x in traced.captures]
     weights, names = _weights([plan[0] for plan in plans.values()], captures)
+    weight_splits = _weight_splits(weight_shardings or {}, weights, names)
+    ins, outs = (_by_entry(given, function) for given in (in_shardings, out_shardings))
     entries = {}
     for name, (traced, parameters, weak) in traces.items():
         verifier.verify(traced.graph)
         signature = _signature(traced, parameters, weak, [names[x] for x in traced.captures])
+        signature = _with_shardings(
+            signature, traced, plans[name][1:], ins.get(name), outs.get(name), weight_splits
+        )
         bytecode = compile_graph(prepare(traced.graph), target, locations=True)
         check_portable(bytecode)
         entries[name] = Entry(bytecode, signature)
@@ -75,8 +95,6 @@ def _trace(
     given: Exportable, specs: tuple[Any, ...], bounds: Bounds | None
 ) -> tuple[Traced, list[tuple[str, Any]], list[bool]]:
     """The trace, the name and numbered tree of each parameter, and which leaves are weak."""
-    if isinstance(given, Graph) and not specs:
-        specs = program.specs_of(given)
     function = program.as_function(given)
     traced, structure = program.trace_specs(function, specs, bounds)
     names = tracing.leaf_names(function, [0] * len(specs), {})
@@ -102,6 +120,63 @@ def _signature(
         tuple(weights),
         symbolic.constraints_of(graph),
     )
+
+
+def _by_entry(given: Any, function: Any) -> Mapping[str, Any]:
+    if not isinstance(function, Mapping):
+        return {"main": given}
+    if given is not None and not (isinstance(given, Mapping) and given.keys() <= function.keys()):
+        raise ArgumentError(f"give the shardings in a dict, by entry point: {list(function)}")
+    return given or {}
+
+
+def _split(wish: Any, like: Any, type: TensorType, what: str) -> Split | None:
+    if wish is None and isinstance(like, Array) and isinstance(like.sharding, NamedSharding):
+        wish = like.sharding
+    if wish is None:
+        return None
+    check_split(split := placement.spec_of(wish)._split, type, what)
+    return split
+
+
+def _with_shardings(
+    signature: Signature,
+    traced: Traced,
+    specs: tuple[Any, ...],
+    in_shardings: Any,
+    out_shardings: Any,
+    weights: Mapping[str, Split],
+) -> Signature:
+    inputs = zip(
+        signature.inputs,
+        placement.argument_wishes(in_shardings, specs),
+        trees.leaves(specs),
+        strict=True,
+    )
+    wishes = placement.wishes(out_shardings, traced.result_tree, "out_shardings")
+    outputs = zip(signature.outputs, wishes, [None] * len(wishes), strict=True)
+    ins, outs = (
+        tuple(p._replace(sharding=_split(w, like, p.type, repr(p.name))) for p, w, like in ports)
+        for ports in (inputs, outputs)
+    )
+    own = tuple((name, split) for name, split in weights.items() if name in signature.weights)
+    return dataclasses.replace(signature, inputs=ins, outputs=outs, weight_shardings=own)
+
+
+def _weight_splits(
+    given: Mapping[str, Any], weights: Mapping[str, Any], names: Mapping[Any, str]
+) -> dict[str, Split]:
+    if not isinstance(given, Mapping) or not all(
+        isinstance(wish, PartitionSpec | NamedSharding) for wish in given.values()
+    ):
+        raise ArgumentError("weight_shardings maps the name of a weight to a PartitionSpec")
+    for name in given:
+        check_weight_name(name, weights)
+    found = {
+        name: _split(given.get(name), capture.array, capture.type, f"the weight {name!r}")
+        for capture, name in names.items()
+    }
+    return {name: split for name, split in sorted(found.items()) if split}
 
 
 def _weights(

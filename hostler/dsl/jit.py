@@ -9,10 +9,12 @@ import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
 
-from hostler.dsl import tracing, values
+from hostler.dsl import placement, tracing, values
 from hostler.dsl.array import Array
 from hostler.dsl.launch import Launcher, describe_argument, launcher_for, parameter_for
+from hostler.dsl.placement import Wish
 from hostler.dsl.program import as_function
+from hostler.dsl.sharded import with_sharding_constraint
 from hostler.dsl.staging import freeze, user_facing
 from hostler.dsl.tracing import Parameter, Traced, Weak
 from hostler.ir import ops
@@ -22,6 +24,7 @@ from hostler.ir.graph import Graph
 from hostler.runtime import trees
 from hostler.runtime.devices import DeviceLike
 from hostler.runtime.explain import Explanation, explain
+from hostler.runtime.sharding import Mesh, PlaceLike, check_target
 from hostler.runtime.specialize import Options
 
 Numbers = int | Sequence[int]
@@ -96,12 +99,15 @@ class Jitted:
         function: Callable[..., Any],
         static: _Selection,
         donated: _Selection,
-        device: DeviceLike,
+        device: PlaceLike,
         options: Options,
+        in_shardings: Any = None,
+        out_shardings: Any = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._static, self._donated, self._device, self._options = static, donated, device, options
+        self._in_shardings, self._out_shardings = in_shardings, out_shardings
         self._has_static = bool(static)
         self._traces: dict[Hashable, Traced] = {}
         self._launchers: dict[Hashable, Launcher] = {}
@@ -146,8 +152,27 @@ class Jitted:
 
     def _add_call(self, call: _Call) -> Any:
         arguments = [values.to_traced(leaf) for leaf in call.leaves]
+        if self._in_shardings is not None:
+            arguments = with_sharding_constraint(arguments, self._in_wishes(call))
         traced = self._trace(call, [tracing.parameter_of(x) for x in arguments])
-        return traced.call(ops.Call(tracing.function_name(self._function), traced.graph), arguments)
+        op = ops.Call(tracing.function_name(self._function), traced.graph)
+        results = traced.call(op, arguments)
+        if self._out_shardings is None:
+            return results
+        return with_sharding_constraint(results, self._out_shardings)
+
+    def _in_wishes(self, call: _Call) -> list[Wish]:
+        """`in_shardings` covers the positional arguments that are not static."""
+        if self._in_shardings is None:
+            return []
+        args = [x for index, x in enumerate(call.args) if index not in call.static]
+        wishes = placement.argument_wishes(self._in_shardings, args)
+        return wishes + [None] * (len(call.leaves) - len(wishes))
+
+    def _out_wishes(self, traced: Traced) -> list[Wish]:
+        if self._out_shardings is None:
+            return []
+        return placement.wishes(self._out_shardings, traced.result_tree, "out_shardings")
 
     def _launcher(self, call: _Call) -> tuple[Launcher, list[Any]]:
         described = [describe_argument(leaf) for leaf in call.leaves]
@@ -161,7 +186,14 @@ class Jitted:
                         i for i in self._donated_leaves(call) if not isinstance(sources[i], Weak)
                     ]
                     options = dataclasses.replace(self._options, donated=tuple(donated))
-                    self._launchers[key] = launcher_for(traced, sources, self._device, options)
+                    self._launchers[key] = launcher_for(
+                        traced,
+                        sources,
+                        self._device,
+                        options,
+                        self._in_wishes(call),
+                        self._out_wishes(traced),
+                    )
         return self._launchers[key], [held for _, held in described]
 
     def _donated_leaves(self, call: _Call) -> list[int]:
@@ -183,6 +215,9 @@ def jit(  # type: ignore[misc]
     donate_argnames: Names | None = None,
     device: DeviceLike = None,
     kernels: str = "auto",
+    in_shardings: Any = None,
+    out_shardings: Any = None,
+    mesh: Mesh | None = None,
 ) -> Any:
     """Compiles a function, or a graph, once for each signature of shapes, dtypes and trees.
 
@@ -191,8 +226,15 @@ def jit(  # type: ignore[misc]
     memory to a result of the same type, and must not be used again. `kernels="portable"` runs
     the program exactly as another StableHLO runtime would get it.
 
-    Called within another traced function, it becomes a named function that is lowered once.
+    It runs on a mesh if an argument lies on one, a sharding names one, or `mesh` is given.
+    `in_shardings`, for the positional arguments that are not static, and `out_shardings` are tree
+    prefixes of `PartitionSpec` or `NamedSharding`. None takes an argument as it lies, and leaves a
+    result to the partitioner.
+
+    Called within another traced function, it becomes a named function that is lowered once, and
+    its shardings become constraints.
     """
+    check_target(device, mesh)
 
     def decorate(given: Callable[..., Any] | Graph) -> Jitted:
         plain = as_function(given)
@@ -203,6 +245,8 @@ def jit(  # type: ignore[misc]
                 (donate_argnums, donate_argnames),
             )
         )
-        return Jitted(plain, static, donated, device, Options(kernels))
+        return Jitted(
+            plain, static, donated, mesh or device, Options(kernels), in_shardings, out_shardings
+        )
 
     return decorate if function is None else decorate(function)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,18 +12,19 @@ from typing import Any
 import numpy as np
 
 from hostler.compiler.pipeline import compile_graph
-from hostler.dsl import values
+from hostler.dsl import placement, values
 from hostler.dsl.array import Array
+from hostler.dsl.placement import Wish
 from hostler.dsl.tracing import Parameter, Traced, Weak
-from hostler.ir.builder import Captured, escape_error
+from hostler.ir.builder import Captured, closed_graph, escape_error
 from hostler.ir.errors import CheckError, DeviceError, Error
 from hostler.ir.graph import Graph
 from hostler.ir.types import TensorType
-from hostler.runtime import buffers, devices, pjrt
+from hostler.runtime import buffers, pjrt, trees
 from hostler.runtime.buffers import Placed
-from hostler.runtime.devices import Device, DeviceLike
 from hostler.runtime.executable import Executable
 from hostler.runtime.pjrt import Buffer, TreeDef
+from hostler.runtime.sharding import Mesh, NamedSharding, PlaceLike, Target
 from hostler.runtime.specialize import Options
 from hostler.transforms.effects import NAN_MESSAGE, with_nan_checks
 from hostler.transforms.expand import prepare
@@ -52,17 +54,25 @@ def type_of(source: Source) -> TensorType:
     return source if isinstance(source, TensorType) else source.type
 
 
-def choose_device(sources: Sequence[Source], requested: DeviceLike) -> tuple[Device, bool]:
-    """The device asked for, else the committed arrays', else the default; and if a user chose."""
-    if requested is not None:
-        return devices.resolve(requested), True
-    chosen = {s.device: None for s in sources if isinstance(s, Placed) and s.committed}
-    if len(chosen) > 1:
-        raise DeviceError(
-            f"the arrays are on different devices: {' and '.join(map(str, chosen))}",
-            "move one with hl.asarray(x, device=...)",
-        )
-    return next(iter(chosen), None) or devices.default_device(), bool(chosen)
+def move(buffer: Buffer, placed: Placed) -> Buffer:
+    """The buffer itself if it lies there. Devices that keep it trade blocks among themselves."""
+    old, new = buffer.aval.device, placed.device
+    if old is new or not (
+        isinstance(old, NamedSharding)
+        and isinstance(new, NamedSharding)
+        and old.mesh._flat == new.mesh._flat
+    ):
+        return buffers.move(buffer, placed)
+    try:
+        return _resharding(placed.type, old, new).run([buffer])[0]
+    except (pjrt.XlaError, ValueError) as error:
+        raise buffers.device_error(f"resharding {placed.type}", error) from None
+
+
+@functools.lru_cache(maxsize=256)
+def _resharding(type: TensorType, old: NamedSharding, new: NamedSharding) -> Executable:
+    options = Options(in_shardings=(old,), out_shardings=(new,))
+    return _compile(closed_graph(lambda x: [x], [type]), new.mesh, options)
 
 
 @functools.lru_cache(maxsize=256)
@@ -73,7 +83,7 @@ def _scalar_buffer(spelling: str, scalar: complex, placed: Placed) -> Buffer:
 
 def _transfer(source: Source, held: Any, placed: Placed) -> Buffer:
     if isinstance(source, Placed):
-        return buffers.move(held, placed)
+        return move(held, placed)
     if isinstance(source, Weak):
         return _scalar_buffer(repr(held), held, placed)
     return buffers.to_device(held, placed)
@@ -102,16 +112,20 @@ class Launcher:
         self.lines_are_stale = False
         self._with_nan_checks: Executable | None = None
         self.executable = executable
-        device = executable.device
         self._run = executable.run
         self._bound = list(bound)
         self._unflatten = result_tree.unflatten
-        self._results = [Placed(type, device, committed) for type in executable.output_types]
+        self._results = [
+            Placed(type, place, committed)
+            for type, place in zip(executable.output_types, executable.output_places, strict=True)
+        ]
         self._int_uses = int_uses
         self._transfers = [
-            (index, source, Placed(type_of(source), device, committed))
-            for index, source in enumerate(sources)
-            if not isinstance(source, Placed) or source.device is not device
+            (index, source, Placed(type_of(source), place, committed))
+            for index, (source, place) in enumerate(
+                zip(sources, executable.input_places, strict=False)
+            )
+            if not isinstance(source, Placed) or source.device is not place
         ]
         self._donated = executable.options.donated
 
@@ -138,6 +152,9 @@ class Launcher:
         """A NaN that is masked before it reaches a result does no harm, and is not reported."""
         if self._with_nan_checks is None:
             options = dataclasses.replace(self.executable.options, donated=())
+            if options.out_shardings:
+                places: Any = tuple(self.executable.output_places)
+                options = dataclasses.replace(options, out_shardings=places)
             checked = prepare(with_nan_checks(simplify(graph)))
             self._with_nan_checks = _compile(checked, self.executable.device, options)
         results, failures = self._with_nan_checks.run_to_end(held)
@@ -161,7 +178,7 @@ class Launcher:
 
 
 @functools.lru_cache(maxsize=256)
-def _compile(prepared: Graph, device: Device, options: Options) -> Executable:
+def _compile(prepared: Graph, device: Target, options: Options) -> Executable:
     bytecode = compile_graph(prepared)
     return Executable(bytecode, prepared.input_types, prepared.output_types, device, options)
 
@@ -169,21 +186,61 @@ def _compile(prepared: Graph, device: Device, options: Options) -> Executable:
 def launcher_for(
     traced: Traced,
     sources: Sequence[Source],
-    device: DeviceLike = None,
+    device: PlaceLike = None,
     options: Options = Options(),  # noqa: B008
+    in_wishes: Sequence[Wish] = (),
+    out_wishes: Sequence[Wish] = (),
 ) -> Launcher:
-    """Compiles a function that was traced outside any other, unless an equal graph has been."""
+    """Compiles a function that was traced outside any other, unless an equal graph has been.
+
+    A sharding as the `device` is that of each result.
+    """
     captured = [describe_argument(v.array) for v in traced.captures if isinstance(v, Captured)]
-    target, committed = choose_device([*sources, *(source for source, _ in captured)], device)
-    bound = []
-    for source, held in captured:
-        placed = Placed(type_of(source), target, committed)
-        on_device = isinstance(source, Placed)
-        # A captured NumPy array is our own copy, so the device may share its memory.
-        bound.append(
-            buffers.move(held, placed) if on_device else buffers.to_device(held, placed, True)
+    every = [*sources, *(source for source, _ in captured)]
+    if isinstance(device, NamedSharding):
+        out_wishes = [wish or device for wish in out_wishes or [None] * len(traced.graph.outputs)]
+    asked = [wish for wish in (*in_wishes, *out_wishes) if wish is not None]
+    named = [wish.mesh for wish in asked if isinstance(wish, NamedSharding)]
+    named += placement.meshes_in(traced.graph)
+    target, committed = placement.choose_target(every, device, named)
+    if isinstance(target, Mesh):
+        options = _with_shardings(options, traced, every, target, in_wishes, out_wishes)
+    elif asked:
+        raise DeviceError(
+            f"the sharding {asked[0]} names no mesh, and no argument lies on one",
+            "give jit a mesh=, or use hl.NamedSharding(mesh, spec)",
         )
     executable = _compile(prepare(traced.graph), target, options)
+    bound = []
+    for (source, held), place in zip(
+        captured, executable.input_places[len(sources) :], strict=True
+    ):
+        placed = Placed(type_of(source), place, committed)
+        on_device = isinstance(source, Placed)
+        # A captured NumPy array is our own copy, so the device may share its memory.
+        bound.append(move(held, placed) if on_device else buffers.to_device(held, placed, True))
     return Launcher(
         executable, sources, bound, traced.result_tree, committed, traced.int_uses, traced.graph
     )
+
+
+def _with_shardings(
+    options: Options,
+    traced: Traced,
+    sources: Sequence[Source],
+    mesh: Mesh,
+    in_wishes: Sequence[Wish],
+    out_wishes: Sequence[Wish],
+) -> Options:
+    inputs = [
+        placement.on_mesh(wish, mesh, value.type, f"the argument {value.name!r}")
+        or placement.as_it_lies(source, mesh)
+        for value, source, wish in itertools.zip_longest(traced.graph.inputs, sources, in_wishes)
+    ]
+    outputs = [
+        placement.on_mesh(wish, mesh, type, f"the result{path}")
+        for type, path, wish in itertools.zip_longest(
+            traced.graph.output_types, trees.paths(traced.result_tree), out_wishes
+        )
+    ]
+    return dataclasses.replace(options, in_shardings=tuple(inputs), out_shardings=tuple(outputs))

@@ -16,21 +16,31 @@ from hostler.compiler.artifact import Artifact, Weights
 from hostler.compiler.files import PathLike
 from hostler.compiler.signature import Entry, Port, Signature
 from hostler.compiler.signature import leaves as leaves_of
-from hostler.dsl import linking, promotion, values
+from hostler.dsl import linking, placement, promotion, values
 from hostler.dsl.array import Array
-from hostler.dsl.launch import Launcher, Source, choose_device, describe_argument, type_of
+from hostler.dsl.launch import Launcher, Source, describe_argument, move, type_of
 from hostler.dsl.staging import user_facing
 from hostler.dsl.tracing import Weak
 from hostler.ir import dtypes
 from hostler.ir.builder import state
 from hostler.ir.errors import ArgumentError, ArtifactError, Error, TraceError
+from hostler.ir.ops import Split
 from hostler.ir.types import TensorType
 from hostler.runtime import buffers, devices, outlines, trees
 from hostler.runtime.buffers import Placed
-from hostler.runtime.devices import Device, DeviceLike
+from hostler.runtime.devices import DeviceLike
 from hostler.runtime.executable import Executable
 from hostler.runtime.explain import Explanation, explain
 from hostler.runtime.pjrt import Buffer, TreeDef
+from hostler.runtime.sharding import (
+    Mesh,
+    NamedSharding,
+    PartitionSpec,
+    Place,
+    PlaceLike,
+    Target,
+    check_target,
+)
 from hostler.runtime.specialize import Options
 
 # Each executable holds memory mappings, of which a process may have only so many.
@@ -42,12 +52,12 @@ class _Weights:
 
     def __init__(self, arrays: dict[str, Array]) -> None:
         self.arrays = arrays
-        self._moved: dict[tuple[str, Device], Buffer] = {}
+        self._moved: dict[tuple[str, Place], Buffer] = {}
 
-    def on(self, device: Device, name: str) -> Buffer:
+    def on(self, device: Place, name: str) -> Buffer:
         if (name, device) not in self._moved:
             array = self.arrays[name]
-            self._moved[name, device] = buffers.move(array._data, Placed(array._type, device, True))
+            self._moved[name, device] = move(array._data, Placed(array._type, device, True))
         return self._moved[name, device]
 
 
@@ -59,7 +69,7 @@ class EntryPoint:
         name: str,
         entry: Entry,
         weights: _Weights,
-        device: DeviceLike,
+        device: PlaceLike,
         options: Options,
         donated: Sequence[int | str],
     ) -> None:
@@ -171,14 +181,32 @@ class EntryPoint:
             if isinstance(sources[index], Weak) and port.type.dtype in dtypes.INTEGER
             for dtype in (port.type.dtype, *port.fits)
         ]
-        device, committed = choose_device(given, self._device)
+        device, committed = placement.choose_target(given, self._device)
         donated = tuple(i for i in self._donated_inputs() if not isinstance(sources[i], Weak))
-        key = (tuple(map(type_of, sources)), device, donated)
+        key = (tuple(map(type_of, sources)), device, donated, self._in_shardings(sources, device))
         if key not in self._executables:
             _remember(self._executables, key, self._compile(*key))
-        bound = [self._weights.on(device, name) for name in self._signature.weights]
         executable = self._executables[key]
+        bound = list(
+            map(self._weights.on, executable.input_places[len(ports) :], self._signature.weights)
+        )
         return Launcher(executable, sources, bound, self._result_tree, committed, int_uses)
+
+    def _in_shardings(self, sources: Sequence[Source], mesh: Target) -> tuple[NamedSharding, ...]:
+        if not isinstance(mesh, Mesh):
+            return ()
+        signature = self._signature
+        signature.bind(list(map(type_of, sources)))
+        inputs = [
+            _on_mesh(port.sharding, mesh, type_of(source), f"the argument {port.name!r}")
+            or placement.as_it_lies(source, mesh)
+            for source, port in zip(sources, signature.inputs, strict=True)
+        ]
+        splits, arrays = dict(signature.weight_shardings), self._weights.arrays
+        return (
+            *inputs,
+            *(_weight_sharding(n, arrays[n]._type, splits, mesh) for n in signature.weights),
+        )
 
     def _donated_inputs(self) -> list[int]:
         parameters = self._signature.parameters
@@ -190,7 +218,11 @@ class EntryPoint:
         )
 
     def _compile(
-        self, types: tuple[TensorType, ...], device: Device, donated: tuple[int, ...]
+        self,
+        types: tuple[TensorType, ...],
+        device: Target,
+        donated: tuple[int, ...],
+        in_shardings: tuple[NamedSharding, ...],
     ) -> Executable:
         signature, bytecode = self._signature, self._entry.bytecode
         sizes = signature.bind(types)
@@ -201,6 +233,14 @@ class EntryPoint:
             options = dataclasses.replace(options, symbolic=signature.is_symbolic)
         else:
             bytecode, outputs = refine.fixed_entry(self._entry, inputs)
+        if isinstance(device, Mesh):
+            out_shardings = tuple(
+                _on_mesh(port.sharding, device, type, f"the {port.name}")
+                for port, type in zip(signature.outputs, outputs, strict=True)
+            )
+            options = dataclasses.replace(
+                options, in_shardings=in_shardings, out_shardings=out_shardings
+            )
         return Executable(bytecode, inputs, outputs, device, options)
 
     def _add_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -212,6 +252,18 @@ class EntryPoint:
 
     def __repr__(self) -> str:
         return f"{self.__name__}{self._signature}"
+
+
+def _on_mesh(split: Split | None, mesh: Mesh, type: TensorType, what: str) -> NamedSharding | None:
+    return None if split is None else placement.on_mesh(PartitionSpec(*split), mesh, type, what)
+
+
+def _weight_sharding(
+    name: str, type: TensorType, splits: Mapping[str, Split], mesh: Mesh
+) -> NamedSharding:
+    found = NamedSharding(mesh, PartitionSpec(*splits.get(name, ())))
+    found._check(type, f"the weight {name!r}")
+    return found
 
 
 def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
@@ -283,6 +335,7 @@ def load(
     /,
     *,
     device: DeviceLike = None,
+    mesh: Mesh | None = None,
     kernels: str = "auto",
     weights: Weights | None = None,
     donate_argnums: int | Sequence[int] = (),
@@ -294,6 +347,7 @@ def load(
     those of `jit`. A model can also be called within a traced function.
     """
     options = Options(kernels)
+    check_target(device, mesh)
     replacements = {} if weights is None else artifact.read_weights(weights)
 
     def place(name: str, array: Any) -> Array:
@@ -315,7 +369,7 @@ def load(
     for given in (donate_argnums, donate_argnames):
         donated += [given] if isinstance(given, int | str) else given
     _check_donated(donated, entries)
-    return Model(entries, arrays, device and devices.resolve(device), options, donated)
+    return Model(entries, arrays, mesh or (device and devices.resolve(device)), options, donated)
 
 
 def _check_donated(donated: Sequence[int | str], entries: Mapping[str, Entry]) -> None:

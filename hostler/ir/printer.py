@@ -121,7 +121,7 @@ def _bound(symbol: Symbol) -> str:
 def stated_attributes(op: ops.Op) -> list[tuple[str, Any]]:
     """The attributes that differ from their defaults. A Python function has no text."""
     fields: Any = dataclasses.fields(op) if dataclasses.is_dataclass(op) else ()
-    listed = ((field, getattr(op, field.name)) for field in fields)
+    listed = ((field, getattr(op, field.name)) for field in fields if field.repr)
     return [
         (field.name, held)
         for field, held in listed

@@ -42,13 +42,14 @@ def plugin() -> Any:
     return pjrt.xla_client.load_pjrt_plugin_dynamically("cuda", path)
 
 
-def client() -> pjrt.Client:
-    """A client that takes GPU memory as it is needed."""
+def client(distributed_client: Any = None, **options: Any) -> pjrt.Client:
+    """A client that takes GPU memory as it is needed. `options` are the plugin's."""
     try:
         plugin()
         if not pjrt.xla_client.pjrt_plugin_initialized("cuda"):
             pjrt.xla_client.initialize_pjrt_plugin("cuda")
-        return pjrt.xla_client.make_c_api_client("cuda", {"preallocate": False}, None)
+        options = {"preallocate": False, **options}
+        return pjrt.xla_client.make_c_api_client("cuda", options, distributed_client)
     except pjrt.XlaError as error:
         raise DeviceError("there is no GPU that CUDA can use", str(error), INSTALL_HINT) from None
 

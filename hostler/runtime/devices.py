@@ -1,22 +1,30 @@
-"""The devices of this process. A client starts when one of its devices is first asked for."""
+"""The devices of this process and its peers. A client starts when it is first needed."""
 
 from __future__ import annotations
 
 import functools
+import numbers
 import os
 import re
 import threading
+from typing import Any
 
-from hostler.ir.errors import DeviceError
+from hostler.ir.errors import ArgumentError, DeviceError
 from hostler.runtime import cuda, pjrt
 
-_CLIENTS = {"cpu": pjrt.cpu_client, "gpu": cuda.client}
+_CLIENTS: dict[str, Any] = {"cpu": pjrt.cpu_client, "gpu": cuda.client}
+_settings: dict[str, dict[str, Any]] = {"cpu": {}, "gpu": {}}
 _started: dict[str, list[Device] | DeviceError] = {}
 _starting = threading.Lock()
+# XLA starts a thread for each.
+MAX_CPU_DEVICES = 1024
 
 
 class Device:
-    """One CPU or GPU. `platform` is "cpu" or "gpu", and `kind` names the model."""
+    """One CPU or GPU. `platform` is "cpu" or "gpu", and `kind` names the model.
+
+    `index` counts the devices of the process `process_index`.
+    """
 
     __module__ = "hostler"
 
@@ -24,11 +32,13 @@ class Device:
         self.platform = platform
         self.index = index
         self.kind: str = handle.device_kind
+        self.process_index: int = handle.process_index
+        self.is_local: bool = handle.process_index == handle.client.process_index()
         self._handle = handle
         self._sharding = pjrt.SingleDevice(handle)
 
     def __str__(self) -> str:
-        return f"{self.platform}:{self.index}"
+        return f"{self.platform}:{self.index}" + ("" if self.is_local else f"@{self.process_index}")
 
     def __repr__(self) -> str:
         return f"Device({str(self)!r})"
@@ -40,14 +50,40 @@ class Device:
 DeviceLike = Device | str | None
 
 
+def _list(platform: str, client: pjrt.Client) -> list[Device]:
+    by_process: dict[int, list[Device]] = {}
+    for handle in sorted(client.devices(), key=lambda handle: (handle.process_index, handle.id)):
+        own = by_process.setdefault(handle.process_index, [])
+        own.append(Device(platform, len(own), handle))
+    return [device for own in by_process.values() for device in own]
+
+
+def configure(platform: str, **settings: Any) -> None:
+    """Gives the platform's client, which has not started, these arguments."""
+    _settings[platform].update(settings)
+
+
+def any_started() -> bool:
+    return bool(_started)
+
+
+def set_cpu_device_count(count: int) -> None:
+    """Splits this process's CPU into virtual devices. Call it before anything uses the CPU."""
+    if not isinstance(count, numbers.Integral) or not 1 <= count <= MAX_CPU_DEVICES:
+        raise ArgumentError(f"the count of devices is from 1 to {MAX_CPU_DEVICES}, not {count!r}")
+    if "cpu" in _started and (found := len(local_devices("cpu"))) != count:
+        raise DeviceError(
+            f"the CPU is in use already, with a device count of {found}",
+            "call hl.set_cpu_device_count first, before any array or device is asked for",
+        )
+    configure("cpu", count=int(count))
+
+
 def _platform_devices(platform: str) -> list[Device]:
     with _starting:
         if platform not in _started:
             try:
-                handles = _CLIENTS[platform]().local_devices()
-                _started[platform] = [
-                    Device(platform, *numbered) for numbered in enumerate(handles)
-                ]
+                _started[platform] = _list(platform, _CLIENTS[platform](**_settings[platform]))
             except DeviceError as error:
                 _started[platform] = error
     found = _started[platform]
@@ -71,17 +107,23 @@ def _gpus() -> list[Device]:
 
 
 def devices(platform: str | None = None) -> list[Device]:
-    """The devices of one platform, "cpu" or "gpu", or of both with the default device first.
+    """The devices of one platform, "cpu" or "gpu", or of both with the default one first.
 
-    Asking for "gpu" where there is none raises a `DeviceError` that says what to install.
+    They are those of all processes. Asking for "gpu" where there is none raises a `DeviceError`
+    that says what to install.
     """
     if platform is not None:
         return _platform_devices(_parse(platform)[0])
     default = default_device()
     every = _gpus() + _platform_devices("cpu")
-    return sorted(
-        every, key=lambda device: (device.platform != default.platform, device is not default)
-    )
+    # Every process must see one order.
+    alone = all(device.is_local for device in every)
+    return sorted(every, key=lambda d: (d.platform != default.platform, alone and d is not default))
+
+
+def local_devices(platform: str | None = None) -> list[Device]:
+    """As `devices`, but only those of this process."""
+    return [device for device in devices(platform) if device.is_local]
 
 
 @functools.cache
@@ -89,18 +131,28 @@ def default_device() -> Device:
     """The device that HOSTLER_DEVICE names, else the first GPU, else the CPU."""
     if name := os.environ.get("HOSTLER_DEVICE", "").strip():
         return resolve(name)
-    return (_gpus() or _platform_devices("cpu"))[0]
+    return next(device for device in _gpus() or _platform_devices("cpu") if device.is_local)
 
 
 def resolve(device: DeviceLike) -> Device:
     if device is None:
         return default_device()
     if isinstance(device, Device):
+        if not device.is_local:
+            raise DeviceError(
+                f"{device} belongs to process {device.process_index}",
+                "use one of hl.local_devices(), or a mesh",
+            )
         return device
     platform, index = _parse(device)
-    found = _platform_devices(platform)
+    found = local_devices(platform)
     if index >= len(found):
         raise DeviceError(
             f"there is no {platform}:{index}", f"there is {', '.join(map(str, found))}"
         )
     return found[index]
+
+
+def resolve_any(device: DeviceLike) -> Device:
+    """It may be another process's."""
+    return device if isinstance(device, Device) else resolve(str(device))

@@ -5,6 +5,7 @@ Some of jaxlib's own helpers import `jax` from C++. Nothing here calls one of th
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -12,8 +13,8 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +33,7 @@ Client = Any
 DeviceHandle = Any
 Buffer = Any
 LoadedExecutable = Any
+HloSharding = Any
 
 JAXLIB_VERSION: str = _version.__version__
 _IS_0_10 = JAXLIB_VERSION.startswith("0.10.")
@@ -43,8 +45,9 @@ AttributeKey = _jax.pytree.GetAttrKey
 DictKey = _jax.pytree.DictKey
 
 
-def cpu_client() -> Client:
-    return xla_client.make_cpu_client()
+def cpu_client(count: int | None = None, **cluster: Any) -> Client:
+    """With no `count` of devices, XLA's own flag decides."""
+    return xla_client.make_cpu_client(num_devices=count, **cluster)
 
 
 class SingleDevice(_jax.SingleDeviceSharding):  # type: ignore[misc]
@@ -54,6 +57,53 @@ class SingleDevice(_jax.SingleDeviceSharding):  # type: ignore[misc]
 
     def _to_xla_hlo_sharding(self, rank: int) -> Any:
         return xla_client.HloSharding.replicate()
+
+
+class Tiled(_jax.GSPMDSharding):  # type: ignore[misc]
+    """What jaxlib asks of a sharding, for an array that lies on several devices."""
+
+    memory_kind = None
+
+    def _to_xla_hlo_sharding(self, rank: int) -> HloSharding:
+        return self._hlo_sharding
+
+
+def tiling(counts: Sequence[int], mesh_shape: Sequence[int], order: Sequence[int]) -> HloSharding:
+    """`counts` parts along each axis, dealt to a mesh whose axes are taken in `order`."""
+    if math.prod(counts) == 1:
+        return xla_client.HloSharding.replicate()
+    copies = math.prod(mesh_shape) // math.prod(counts)
+    if copies == 1:
+        return xla_client.HloSharding.iota_tile(counts, mesh_shape, order)
+    kinds = [xla_client.OpSharding.Type.REPLICATED]
+    return xla_client.HloSharding.iota_tile([*counts, copies], mesh_shape, order, kinds)
+
+
+def tile_grid(sharding: HloSharding) -> np.ndarray[Any, Any] | None:
+    """Which partition holds each block, perhaps with a last axis of copies. None if not split."""
+    if not sharding.is_tiled():
+        return None
+    return np.reshape(sharding.tile_assignment_devices(), sharding.tile_assignment_dimensions())
+
+
+def output_shardings(executable: LoadedExecutable) -> list[HloSharding]:
+    """Empty for a program of one partition."""
+    return list(map(xla_client.HloSharding.from_proto, executable.get_output_shardings() or ()))
+
+
+def join(blocks: Sequence[Buffer], aval: Any, sharding: Any) -> Buffer:
+    """One array of a buffer on each of this process's devices, in the same memory."""
+    return _jax.ArrayImpl(aval, sharding, list(blocks), True, _skip_checks=True)
+
+
+def blocks_of(buffer: Buffer, avals: Sequence[Any], shardings: Sequence[Any]) -> list[Buffer]:
+    """The part on each of this process's devices, in the same memory."""
+    with _without_jax():
+        parts = buffer._arrays
+    return [
+        part._rewrap_with_aval_and_sharding(aval, sharding)
+        for part, aval, sharding in zip(parts, avals, shardings, strict=True)
+    ]
 
 
 def put(source: Any, aval: Any, sharding: Any, device: DeviceHandle, share: bool = False) -> Buffer:
@@ -140,6 +190,18 @@ class _WithoutJax(threading.local):
             raise ImportError(name)
 
 
+@contextlib.contextmanager
+def _without_jax() -> Iterator[None]:
+    """For where jaxlib tries to import jax, to describe an array that we describe anyway."""
+    finder = _WithoutJax()
+    finder.active = True
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+
+
 def from_dlpack(
     capsule: Any,
     aval: Any,
@@ -148,14 +210,8 @@ def from_dlpack(
     stream: int | None,
     copy: bool | None,
 ) -> Buffer:
-    # jaxlib tries to import jax here, for a description of the array that we replace anyway.
-    finder = _WithoutJax()
-    finder.active = True
-    sys.meta_path.insert(0, finder)
-    try:
+    with _without_jax():
         buffer = _jax.dlpack_managed_tensor_to_buffer(capsule, device, stream, copy)
-    finally:
-        sys.meta_path.remove(finder)
     return buffer._rewrap_with_aval_and_sharding(aval, sharding)
 
 
@@ -165,30 +221,49 @@ def result_handler(aval: Any, sharding: Any) -> Any:
     return _jax.array_result_handler(aval, sharding, True, **unchecked)
 
 
-def compile_options(device: DeviceHandle, flags: Mapping[str, Any]) -> Any:
+class Plan(NamedTuple):
+    """Where and how to compile. `flags` are XLA's, for this compile alone.
+
+    A program for a mesh has `open_results`: for each result, whether the partitioner splits it as
+    it sees fit.
+    """
+
+    devices: tuple[DeviceHandle, ...]
+    flags: Mapping[str, Any]
+    open_results: tuple[bool, ...] | None = None
+
+
+def _compile_options(plan: Plan) -> Any:
     options = xla_client.CompileOptions()
-    options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id]]))
-    options.env_option_overrides = list(flags.items())
+    ids = np.array([[device.id for device in plan.devices]])
+    options.device_assignment = xla_client.DeviceAssignment.create(ids)
+    options.env_option_overrides = list(plan.flags.items())
+    if plan.open_results is not None:
+        options.num_partitions = len(plan.devices)
+        build = options.executable_build_options
+        build.use_spmd_partitioning = True
+        # GSPMD's marks are plain attributes, which every jaxlib reads from a portable artifact.
+        build.use_shardy_partitioner = False
+        build.allow_spmd_sharding_propagation_to_output = list(plan.open_results) or [False]
     return options
 
 
-def compile(
-    bytecode: bytes, device: DeviceHandle, flags: Mapping[str, Any], callbacks: Sequence[Any] = ()
-) -> LoadedExecutable:
-    """`flags` are XLA's, for this compile alone. The program calls `callbacks` by their index."""
-    devices, options = xla_client.DeviceList((device,)), compile_options(device, flags)
+def compile(bytecode: bytes, plan: Plan, callbacks: Sequence[Any] = ()) -> LoadedExecutable:
+    """The program calls `callbacks` by their index."""
+    devices, options = xla_client.DeviceList(plan.devices), _compile_options(plan)
+    client = plan.devices[0].client
     if not callbacks:
-        return device.client.compile_and_load(bytecode, devices, options)
+        return client.compile_and_load(bytecode, devices, options)
     # Only the overload that takes a module also takes callbacks.
     with mlir.context():
         module = mlir.deserialize(bytecode)
-        return device.client.compile_and_load(module, devices, options, list(callbacks))
+        return client.compile_and_load(module, devices, options, list(callbacks))
 
 
-def deserialize(stored: bytes, device: DeviceHandle, flags: Mapping[str, Any]) -> LoadedExecutable:
+def deserialize(stored: bytes, plan: Plan) -> LoadedExecutable:
     """An executable from the bytes of its `serialize()`."""
-    devices, options = xla_client.DeviceList((device,)), compile_options(device, flags)
-    return device.client.deserialize_executable(stored, devices, options)
+    devices, options = xla_client.DeviceList(plan.devices), _compile_options(plan)
+    return plan.devices[0].client.deserialize_executable(stored, devices, options)
 
 
 def describe_device(device: DeviceHandle) -> str:

@@ -1,4 +1,4 @@
-"""Fits a portable artifact to one call on one device, just before it is compiled."""
+"""Fits a portable artifact to one call on one device or mesh, just before it is compiled."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from hostler.compiler import mlir, mlir_types, modules, refine
 from hostler.ir.errors import ArgumentError
 from hostler.ir.types import TensorType
-from hostler.runtime import pjrt
-from hostler.runtime.devices import Device
+from hostler.runtime import partition, pjrt
 from hostler.runtime.kernels.effects import HostEffects
 from hostler.runtime.kernels.swap import Swapper
 from hostler.runtime.kernels.table import Choice
+from hostler.runtime.sharding import Mesh, NamedSharding, Target
 from hostler.runtime.tuning import tune_loops
 
 
@@ -21,12 +21,15 @@ from hostler.runtime.tuning import tune_loops
 class Options:
     """`kernels="portable"` keeps vendor kernels out. `donated` inputs may become outputs.
 
-    `symbolic` says that the artifact has sizes to fix.
+    `symbolic` says that the artifact has sizes to fix. On a mesh each input has a sharding, and
+    each output has one or None, which leaves it to the partitioner.
     """
 
     kernels: str = "auto"
     donated: tuple[int, ...] = ()
     symbolic: bool = False
+    in_shardings: tuple[NamedSharding, ...] = ()
+    out_shardings: tuple[NamedSharding | None, ...] = ()
 
     def __post_init__(self) -> None:
         if self.kernels not in ("auto", "portable"):
@@ -50,28 +53,38 @@ def specialize(
     bytecode: bytes,
     input_types: Sequence[TensorType],
     output_types: Sequence[TensorType],
-    device: Device,
+    target: Target,
     options: Options,
 ) -> Specialized:
-    """The order is: fix the sizes, then swap kernels, then mark what is donated."""
+    """The order is: fix the sizes, then swap kernels, then mark shardings and donations."""
+    mesh, device = (target, target.local_devices[0]) if isinstance(target, Mesh) else (None, target)
     has_sites = any(name in bytecode for name in _SITE_NAMES)
     tunes = device.platform == "gpu" and options.kernels == "auto" and b"while_v" in bytecode
     if b"lapack_" in bytecode and device.platform == "cpu":
         # Another producer's module may call LAPACK by name.
         pjrt.register_lapack()
-    if not (options.symbolic or options.donated or has_sites or tunes):
+    if not (options.symbolic or options.donated or has_sites or tunes or mesh):
         return Specialized(bytecode, {})
     with mlir.context():
         module = mlir.deserialize(bytecode)
         if options.symbolic:
             refine.fix_sizes_as_declared(module, input_types, output_types)
-        swapper = Swapper(
-            module, device, 'kernels="portable"' if options.kernels == "portable" else None
-        )
+        if partition.CONSTRAINT.encode() in bytecode:
+            partition.apply_constraints(module, mesh)
+        forbidden = 'kernels="portable"' if options.kernels == "portable" else None
+        if mesh and mesh.size > 1:
+            forbidden = forbidden or partition.NO_KERNELS
+        swapper = Swapper(module, device, forbidden)
         if has_sites:
             swapper.run()
         flags, tuning = tune_loops(module) if tunes else ({}, [])
-        if options.donated:
+        if mesh:
+            partition.mark_main(
+                module, options.in_shardings, options.out_shardings, options.donated
+            )
+            if swapper.effects.callbacks:
+                partition.run_effects_once(module)
+        elif options.donated:
             _alias_donated(module, input_types, output_types, options.donated)
         effects = swapper.effects if swapper.effects.callbacks else None
         return Specialized(

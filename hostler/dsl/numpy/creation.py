@@ -11,6 +11,7 @@ import numpy as np
 
 from hostler.dsl import promotion, values
 from hostler.dsl.array import Array, ArrayLike
+from hostler.dsl.launch import move
 from hostler.dsl.numpy.arguments import (
     check_choice,
     flattened,
@@ -28,9 +29,9 @@ from hostler.ir.dtypes import DType
 from hostler.ir.errors import ArgumentError, DTypeError, ShapeError
 from hostler.ir.graph import Value
 from hostler.ir.types import TensorType
-from hostler.runtime import buffers, devices
+from hostler.runtime import buffers
 from hostler.runtime.buffers import Placed
-from hostler.runtime.devices import DeviceLike
+from hostler.runtime.sharding import PlaceLike, resolve_place
 
 # Up to this many elements, filling on the host and copying is quicker than compiling a program.
 _MAX_HOST_FILL = 2**16
@@ -38,7 +39,7 @@ _MAX_HOST_FILL = 2**16
 
 @user_facing
 def asarray(
-    obj: Any, /, dtype: Any = None, *, device: DeviceLike = None, copy: bool | None = None
+    obj: Any, /, dtype: Any = None, *, device: PlaceLike = None, copy: bool | None = None
 ) -> Array:
     """An array of `obj`. NumPy dtypes are kept; Python numbers give float32, int32 or complex64.
 
@@ -49,7 +50,7 @@ def asarray(
         obj = memoryview(obj)
     fits = type(obj) is Array and (wanted is None or wanted == obj.dtype)
     if copy is False and not (
-        fits and (device is None or obj.device in (None, devices.resolve(device)))
+        fits and (device is None or obj.device in (None, resolve_place(device)))
     ):
         raise ArgumentError("asarray cannot make this array without a copy, and copy=False")
     if state.builder is not None:
@@ -60,22 +61,22 @@ def asarray(
     if not isinstance(obj, Array):
         host = values.host_array(obj, wanted)
         type_ = TensorType(host.shape, host.dtype)
-        placed = Placed(type_, devices.resolve(device), device is not None)
+        placed = Placed(type_, resolve_place(device), device is not None)
         return Array(buffers.to_device(host, placed), placed)
     if obj._placed is None:
         raise escape_error(obj._data)
     if device is not None:
-        placed = Placed(obj._type, devices.resolve(device), True)
+        placed = Placed(obj._type, resolve_place(device), True)
         if placed is not obj._placed:
             copy = copy and placed.device is obj.device
-            obj = Array(buffers.move(obj._data, placed), placed)
+            obj = Array(move(obj._data, placed), placed)
     if not fits:
         return _convert(obj, wanted)
     return Array(buffers.copy(obj._data), obj._placed) if copy else obj
 
 
 def array(
-    obj: Any, /, dtype: Any = None, *, device: DeviceLike = None, copy: bool | None = True
+    obj: Any, /, dtype: Any = None, *, device: PlaceLike = None, copy: bool | None = True
 ) -> Array:
     """As `asarray`, but always a new array."""
     return asarray(obj, dtype, device=device, copy=copy)
@@ -92,7 +93,7 @@ def _convert(x: ArrayLike, dtype: DType | None) -> Value:
 
 
 @user_facing
-def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: DeviceLike = None) -> Array:
+def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: PlaceLike = None) -> Array:
     """x in another dtype. Floats round toward zero to integers, and saturate."""
     if not isinstance(x, Array) and not is_weak(x):
         x = asarray(x, device=device)
@@ -100,13 +101,13 @@ def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: DeviceLike
 
 
 @operation
-def _fill(shape: Any, fill_value: ArrayLike, dtype: DType | None, device: DeviceLike) -> Value:
+def _fill(shape: Any, fill_value: ArrayLike, dtype: DType | None, device: PlaceLike) -> Value:
     return build.broadcast_to(to_value(fill_value, dtype), shape)
 
 
 @user_facing
 def full(
-    shape: Any, fill_value: ArrayLike, dtype: Any = None, *, device: DeviceLike = None
+    shape: Any, fill_value: ArrayLike, dtype: Any = None, *, device: PlaceLike = None
 ) -> Array:
     """An array that repeats one value, or an array that broadcasts to the shape."""
     sizes, wanted = to_shape(shape), optional_dtype(dtype)
@@ -117,24 +118,24 @@ def full(
     return _fill(sizes, fill_value, wanted, device=device)
 
 
-def zeros(shape: Any, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+def zeros(shape: Any, dtype: Any = None, *, device: PlaceLike = None) -> Array:
     """An array of zeros, float32 by default."""
     return full(shape, 0, float if dtype is None else dtype, device=device)
 
 
-def ones(shape: Any, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+def ones(shape: Any, dtype: Any = None, *, device: PlaceLike = None) -> Array:
     """An array of ones, float32 by default."""
     return full(shape, 1, float if dtype is None else dtype, device=device)
 
 
-def empty(shape: Any, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+def empty(shape: Any, dtype: Any = None, *, device: PlaceLike = None) -> Array:
     """An array to fill in later. It holds zeros."""
     return zeros(shape, dtype, device=device)
 
 
 @user_facing
 def full_like(
-    x: ArrayLike, /, fill_value: ArrayLike, dtype: Any = None, *, device: DeviceLike = None
+    x: ArrayLike, /, fill_value: ArrayLike, dtype: Any = None, *, device: PlaceLike = None
 ) -> Array:
     """An array of x's shape, dtype and device that repeats one value."""
     like = type_of(x)
@@ -143,31 +144,31 @@ def full_like(
     return full(like.shape, fill_value, like.dtype if dtype is None else dtype, device=device)
 
 
-def zeros_like(x: ArrayLike, /, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+def zeros_like(x: ArrayLike, /, dtype: Any = None, *, device: PlaceLike = None) -> Array:
     """Zeros of x's shape, dtype and device."""
     return full_like(x, 0, dtype, device=device)
 
 
-def ones_like(x: ArrayLike, /, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+def ones_like(x: ArrayLike, /, dtype: Any = None, *, device: PlaceLike = None) -> Array:
     """Ones of x's shape, dtype and device."""
     return full_like(x, 1, dtype, device=device)
 
 
-def empty_like(x: ArrayLike, /, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+def empty_like(x: ArrayLike, /, dtype: Any = None, *, device: PlaceLike = None) -> Array:
     """An array of x's shape, dtype and device to fill in later. It holds zeros."""
     return full_like(x, 0, dtype, device=device)
 
 
 @operation
 def _steps(
-    count: Size, start: ArrayLike, step: ArrayLike, dtype: DType, device: DeviceLike
+    count: Size, start: ArrayLike, step: ArrayLike, dtype: DType, device: PlaceLike
 ) -> Value:
     first, stride = values.promote(start, step)
     return build.convert(first + stride * build.iota([count], 0, first.dtype), dtype)
 
 
 @operation
-def _iota(count: Size, dtype: DType, device: DeviceLike) -> Value:
+def _iota(count: Size, dtype: DType, device: PlaceLike) -> Value:
     return build.convert(build.iota([count], 0, dtypes.accumulator(dtype)), dtype)
 
 
@@ -197,7 +198,7 @@ def _range_length(start: Any, stop: Any, step: Any) -> Size:
 
 @user_facing
 def arange(
-    start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: DeviceLike = None
+    start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: PlaceLike = None
 ) -> Array:
     """Numbers from `start` by `step`, up to and without `stop`. One argument is the stop.
 
@@ -229,7 +230,7 @@ def arange(
 
 @operation
 def _linspace(
-    start: ArrayLike, stop: ArrayLike, num: Size, dtype: DType, endpoint: bool, device: DeviceLike
+    start: ArrayLike, stop: ArrayLike, num: Size, dtype: DType, endpoint: bool, device: PlaceLike
 ) -> Value:
     kind = promotion.join(promotion.to_inexact(values.result_kind(start, stop)), dtype)
     wide = dtypes.accumulator(promotion.settle(promotion.to_inexact(kind)))
@@ -250,7 +251,7 @@ def linspace(
     endpoint: bool = True,
     *,
     dtype: Any = None,
-    device: DeviceLike = None,
+    device: PlaceLike = None,
 ) -> Array:
     """`num` evenly spaced numbers. Ends that are arrays broadcast, and come after the new axis."""
     count = to_size(num)
@@ -283,14 +284,14 @@ def eye(
     k: int = 0,
     dtype: Any = None,
     *,
-    device: DeviceLike = None,
+    device: PlaceLike = None,
 ) -> Value:
     """A matrix with ones on the diagonal k, which lies above the main one if positive."""
     above = _above_diagonal(to_size(n_rows), to_size(n_rows if n_cols is None else n_cols), k)
     return build.convert(build.equal(above, 0), dtypes.as_dtype(float if dtype is None else dtype))
 
 
-def identity(n: int, dtype: Any = None, *, device: DeviceLike = None) -> Array:
+def identity(n: int, dtype: Any = None, *, device: PlaceLike = None) -> Array:
     """The n by n identity matrix."""
     return eye(n, dtype=dtype, device=device)
 

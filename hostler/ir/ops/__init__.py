@@ -14,5 +14,6 @@ from hostler.ir.ops.nn import *
 from hostler.ir.ops.random import *
 from hostler.ir.ops.reduction import *
 from hostler.ir.ops.selection import *
+from hostler.ir.ops.sharding import *
 from hostler.ir.ops.structure import *
 from hostler.ir.ops.windows import *

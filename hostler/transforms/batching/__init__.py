@@ -1,6 +1,6 @@
 """Runs a graph on many lanes at once. A batched value has its lanes on axis 0."""
 
-from hostler.transforms.batching import control, effects, foreign, nn, rules, windows
+from hostler.transforms.batching import control, effects, foreign, nn, rules, sharding, windows
 from hostler.transforms.batching.core import BATCHING, Lanes, at_each_position
 
 __all__ = [
@@ -12,5 +12,6 @@ __all__ = [
     "foreign",
     "nn",
     "rules",
+    "sharding",
     "windows",
 ]

@@ -1,6 +1,6 @@
 """The plain form of each `CompositeOp`, which any StableHLO consumer can run."""
 
-from hostler.transforms.decompose import attention, eig, factorizations, linear, selection
+from hostler.transforms.decompose import attention, eig, factorizations, linear, selection, sharding
 from hostler.transforms.decompose.core import DECOMPOSITIONS, as_composite
 
 __all__ = [
@@ -11,4 +11,5 @@ __all__ = [
     "factorizations",
     "linear",
     "selection",
+    "sharding",
 ]

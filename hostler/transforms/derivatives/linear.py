@@ -9,7 +9,7 @@ from hostler.transforms import equivalents
 from hostler.transforms.derivatives.tables import BILINEAR, LINEAR, Values
 
 
-@LINEAR.rule(ops.Reverse, ops.RequireSize)
+@LINEAR.rule(ops.Reverse, ops.RequireSize, ops.ShardingConstraint)
 def _own_transpose(op: ops.Op, ct: Value, xs: Values, index: int) -> Value:
     return emit(op, ct)
 
