@@ -18,7 +18,7 @@ from hostler.ir.graph import Value
 from hostler.ir.types import TensorType
 from hostler.runtime import trees
 from hostler.runtime.pjrt import TreeDef
-from hostler.transforms import derivatives
+from hostler.transforms import derivatives, patterns
 from hostler.transforms.batching import Lanes
 from hostler.transforms.dependence import flagged, unflagged
 from hostler.transforms.derivatives.reverse import inexact
@@ -69,7 +69,7 @@ class _Problem:
             return tuple(result) if has_aux else (result, None)
 
         traced = tracing.trace(apply, [x.type for x in self.primals], names)
-        self.graph = simplify(traced.graph)
+        self.graph = patterns.optimize(simplify(traced.graph), early=True)
         self.output_tree, self.aux_tree = traced.result_tree.children()
         self.operands = [*self.primals, *traced.captures]
         self.active = inexact(self.primals) + (False,) * len(traced.captures)

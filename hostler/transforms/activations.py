@@ -49,7 +49,7 @@ def finite_peak(x: Value, axes: ops.Axes) -> Value:
     return build.maximum(build.reduce_max(x, axes), dtypes.finite_range(x.dtype)[0])
 
 
-def _below(x: Value, peak: Value) -> Value:
+def below_peak(x: Value, peak: Value) -> Value:
     """x - peak, which is 0 where both are +inf."""
     return build.select(build.equal(x, peak), 0, x - peak)
 
@@ -64,7 +64,7 @@ class _Exponentials(NamedTuple):
     def of(x: Value, axes: ops.Axes) -> _Exponentials:
         wide = widened(x)
         peak = finite_peak(wide, axes)
-        shifted = _below(wide, build.spread(peak, x.shape, axes))
+        shifted = below_peak(wide, build.spread(peak, x.shape, axes))
         powers = build.exp(shifted)
         return _Exponentials(peak, shifted, powers, build.reduce_sum(powers, axes))
 
@@ -96,6 +96,6 @@ def _log_sum_exp(op: ops.LogSumExp, x: Value) -> list[Value]:
 def _cross_entropy(op: ops.Op, logits: Value, labels: Value) -> list[Value]:
     parts = _Exponentials.of(logits, (labels.rank,))
     picked = build.squeeze(build.take_along(logits, build.expand_dims(labels, -1), -1), -1)
-    loss = build.log(parts.divisor) - _below(widened(picked), parts.peak)
+    loss = build.log(parts.divisor) - below_peak(widened(picked), parts.peak)
     known = (labels >= 0) & (labels < logits.shape[-1])
     return [build.convert(build.select(known, loss, math.nan), logits.dtype)]

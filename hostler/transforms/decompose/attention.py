@@ -16,7 +16,7 @@ from hostler.ir.builder import emit
 from hostler.ir.dims import Size
 from hostler.ir.dtypes import DType
 from hostler.ir.graph import Value
-from hostler.transforms.activations import finite_peak, widened
+from hostler.transforms.activations import below_peak, finite_peak, widened
 from hostler.transforms.decompose.core import DECOMPOSITIONS
 
 Values = list[Value]
@@ -131,7 +131,7 @@ def _scores(op: ops.AttentionOp, block: _Block, q: Value, k: Value, rest: Sequen
 def _exponentials(scores: Value) -> tuple[Value, Value, Value]:
     """The softmax as a numerator and a divisor, and the log-sum-exp."""
     peak = build.stop_gradient(finite_peak(scores, (3,)))
-    powers = build.exp(scores - build.spread(peak, scores.shape, 3))
+    powers = build.exp(below_peak(scores, build.spread(peak, scores.shape, 3)))
     total = build.reduce_sum(powers, 3)
     empty = build.equal(total, 0)
     divisor = build.select(empty, 1, total)

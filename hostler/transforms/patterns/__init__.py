@@ -1,9 +1,9 @@
 """Finds, in the plain code that users write, the ops that a device has a faster kernel for.
 
-It runs after the last derivative. A pattern never leaves work to be done twice.
+A pattern never leaves work to be done twice.
 """
 
-from hostler.transforms.patterns import linear
+from hostler.transforms.patterns import attention, linear, sorting
 from hostler.transforms.patterns.core import PATTERNS, optimize
 
-__all__ = ["PATTERNS", "linear", "optimize"]
+__all__ = ["PATTERNS", "attention", "linear", "optimize", "sorting"]

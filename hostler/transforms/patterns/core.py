@@ -22,27 +22,33 @@ class Match(NamedTuple):
 
 
 class Pattern(NamedTuple):
-    """`find` looks back from a node of a class in `roots`, in graphs that hold an op of `needs`."""
+    """`find` looks back from a node of a class in `roots`, in graphs that hold an op of `needs`.
+
+    An `early` pattern is also applied before a derivative is taken, which would hide it.
+    """
 
     needs: frozenset[type[ops.Op]]
     roots: tuple[type[ops.Op], ...]
     find: Callable[[Node], Match | None]
+    early: bool = False
 
 
 # Where two fit one node, the earlier wins. Of two that overlap, the one that ends later wins.
 PATTERNS: list[Pattern] = []
 
 
-def optimize(graph: Graph) -> Graph:
+def optimize(graph: Graph, early: bool = False) -> Graph:
     """The graph with every match replaced, or the graph itself if it has none."""
-    patterns = [pattern for pattern in PATTERNS if pattern.needs & graph.op_classes]
-    return graph.derived(optimize, lambda: _apply(graph, patterns)) if patterns else graph
+    patterns = [p for p in PATTERNS if p.needs & graph.op_classes and (p.early or not early)]
+    if not patterns:
+        return graph
+    return graph.derived((optimize, early), lambda: _apply(graph, patterns, early))
 
 
-def _apply(graph: Graph, patterns: list[Pattern]) -> Graph:
+def _apply(graph: Graph, patterns: list[Pattern], early: bool) -> Graph:
     graph = remove_dead_code(graph)
     matches = _matches(graph, patterns)
-    if not matches and all(optimize(region) is region for region in graph.regions):
+    if not matches and all(optimize(region, early) is region for region in graph.regions):
         return graph
     renamed: dict[Value, Value] = {}
 
@@ -50,9 +56,8 @@ def _apply(graph: Graph, patterns: list[Pattern]) -> Graph:
         renamed.update(zip(node.operands, operands, strict=True))
         if match := matches.get(node):
             return match.build(*(renamed[x] for x in match.operands))
-        return current().add(
-            node.op.map_regions(optimize), operands, [y.type for y in node.results]
-        )
+        op = node.op.map_regions(lambda region: optimize(region, early))
+        return current().add(op, operands, [y.type for y in node.results])
 
     return remove_dead_code(rebuild(graph, visit))
 

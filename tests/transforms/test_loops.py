@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+import hostler as hl
+from hostler.ir import ops
+from hostler.transforms.simplify import simplify
+
+
+def in_scans(function, *arguments):
+    """The ops of each scan's body."""
+    nodes = simplify(hl.trace(function, *arguments)).nodes
+    return [[n.op for n in node.op.body.nodes] for node in nodes if isinstance(node.op, ops.Scan)]
+
+
+def test_work_that_no_step_changes_is_done_before_the_scan(rng):
+    def function(w, xs):
+        return hl.scan(lambda h, x: (hl.exp(w @ w.T)[0] * x + h, h), xs[0], xs)[0]
+
+    w, xs = rng.normal(size=(4, 3)), rng.normal(size=(5, 4))
+    (body,) = in_scans(function, w, xs)
+    assert not any(isinstance(op, ops.Exp | ops.DotGeneral) for op in body)
+    np.testing.assert_allclose(hl.jit(function)(w, xs), xs[0] + np.exp(w @ w.T)[0] * xs.sum(0))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_weight_gradient_is_one_product_after_the_scan(seed):
+    rng = np.random.default_rng(seed)
+    steps, batch, width = rng.integers(2, 7, 3)
+    w, b = rng.normal(size=(width, width)), rng.normal(size=width)
+    xs, cotangent = rng.normal(size=(2, steps, batch, width))
+
+    def scanned(w, b, xs):
+        return hl.scan(lambda h, x: (hl.tanh(x + h @ w.T + b),) * 2, xs[0], xs)[1]
+
+    def unrolled(w, b, xs):
+        states = [xs[0]]
+        for x in xs:
+            states.append(hl.tanh(x + states[-1] @ w.T + b))
+        return hl.stack(states[1:])
+
+    ours, plain = (lambda *x, f=f: hl.vjp(f, *x)[1](cotangent) for f in (scanned, unrolled))
+    bodies = in_scans(ours, w, b, xs)
+    assert [sum(isinstance(op, ops.DotGeneral) for op in body) for body in bodies] == [1, 1]
+    for pair in zip(*hl.jit(lambda *x: (ours(*x), plain(*x)))(w, b, xs), strict=True):
+        np.testing.assert_allclose(*pair, rtol=1e-9, atol=1e-12)
