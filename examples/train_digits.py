@@ -1,6 +1,6 @@
 """Trains a small convolutional network on scikit-learn's digits, and exports its training step.
 
-    python examples/train_digits.py               trains, and writes the step, its state and the data
+    python examples/train_digits.py               trains, and writes the step, state and data
     python examples/resume_training.py out        goes on training, from those files alone
 
 It needs the `examples` extra.

@@ -20,7 +20,7 @@ Polynomial = dict[tuple[int, int], float]
 
 MAX_NODES = 24
 _GATES = (ops.Tanh, ops.Erf, ops.Logistic)
-_ARITHMETIC = (ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Neg, ops.Square, ops.Pow)
+_ARITHMETIC = (ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Neg, ops.Square, ops.Pow, ops.Convert)
 _HALVES: Polynomial = {(1, 0): 0.5, (1, 1): 0.5}
 # By gate: the activation, the gate's operand, and the whole formula.
 _FORMULAS: dict[type[ops.Op], tuple[str, Polynomial, Polynomial]] = {
@@ -54,7 +54,7 @@ def find_activation(node: Node) -> Found | None:
         whole = found is not None and found.operand is body.inputs[0]
         return Found(found.name, node.operands[0], set()) if found and whole else None
     try:
-        return _Formula().read(result)
+        return _Formula(result).read()
     except _NoFormula:
         return None
 
@@ -90,15 +90,16 @@ def _times(a: Polynomial, b: Polynomial) -> Polynomial:
 class _Formula:
     """Its variable is the first value met that is not made by arithmetic on that variable."""
 
-    def __init__(self) -> None:
+    def __init__(self, result: Value) -> None:
+        self.result = result
         self.variable: Value | None = None
         self.gate: tuple[Node, Polynomial] | None = None
         self.known: dict[Value, Polynomial] = {}
         self.nodes: set[Node] = set()
 
-    def read(self, result: Value) -> Found | None:
-        whole = self._expand(result)
-        if self.gate is None or self.variable is None:
+    def read(self) -> Found | None:
+        result, whole = self.result, self._expand(self.result)
+        if self.gate is None or self.variable is None or self.variable.type is not result.type:
             return None
         name, *wanted = _FORMULAS[type(self.gate[0].op)]
         tolerance = 2 * float(ml_dtypes.finfo(result.dtype).eps)
@@ -133,6 +134,11 @@ class _Formula:
             case ops.Add() | ops.Sub():
                 sign = 1 if isinstance(node.op, ops.Add) else -1
                 return {term: a.get(term, 0) + sign * b.get(term, 0) for term in a | b}
+            case ops.Convert() if x.dtype in (
+                self.result.dtype,
+                dtypes.accumulator(self.result.dtype),
+            ):
+                return a
             case ops.Mul():
                 return _times(a, b)
             case ops.Square():
