@@ -13,6 +13,7 @@ from hostler.ir.dtypes import DType
 from hostler.ir.errors import ArtifactError, CompileError
 from hostler.ir.graph import Graph
 from hostler.ir.location import Location
+from hostler.ir.pauses import no_collection
 from hostler.ir.types import TensorType
 
 
@@ -39,6 +40,7 @@ def build_module(graph: Graph, target: str, locations: bool) -> mlir.Module:
     return module
 
 
+@no_collection()
 def _write(graph: Graph, target: str, locations: bool = False) -> bytes:
     with mlir.context():
         return mlir.serialize(build_module(graph, target, locations), target)

@@ -19,7 +19,7 @@ from hostler.dsl.nn.arguments import floats, to_fraction, to_number
 from hostler.dsl.staging import operation, user_facing
 from hostler.dsl.values import to_value
 from hostler.ir import build, dtypes, ops
-from hostler.ir.builder import emit
+from hostler.ir.builder import closed_graph, emit, emit_all
 from hostler.ir.errors import ArgumentError, DTypeError, ShapeError
 from hostler.ir.graph import Value
 from hostler.runtime import trees
@@ -84,6 +84,7 @@ def _step(
 ) -> Any:
     """`columns` are the leaves of the weights, of the gradients, and of each slot of the state."""
     count, rows = to_value(step) + 1, []
+    updates: dict[ops.Types, ops.Call] = {}
     for name, *leaves in zip(names, *columns, strict=True):
         w, g, *slots = map(to_value, leaves)
         if w.dtype not in dtypes.FLOAT:
@@ -94,7 +95,11 @@ def _step(
         wide = dtypes.accumulator(w.dtype)
         if (own_rate := to_value(rate, wide)).rank:
             raise ShapeError(f"a learning rate is one number, not {own_rate.type}")
-        new, *slots = rule(own_rate, *(build.convert(x, wide) for x in (count, w, g, *slots)))
+        operands = [own_rate, *(build.convert(x, wide) for x in (count, w, g, *slots))]
+        # Weights of one shape share a function, which is traced and lowered once.
+        if (types := tuple(x.type for x in operands)) not in updates:
+            updates[types] = ops.Call("update", closed_graph(rule, types))
+        new, *slots = emit_all(updates[types], *operands)
         rows.append([build.convert(new, w.dtype), *slots])
     return count, [[row[column] for row in rows] for column in range(len(columns) - 1)]
 

@@ -19,6 +19,7 @@ from hostler.ir.dtypes import DType
 from hostler.ir.errors import TraceError
 from hostler.ir.graph import Graph, Value
 from hostler.ir.location import Location
+from hostler.ir.pauses import no_collection
 from hostler.ir.types import TensorType
 from hostler.runtime import trees
 from hostler.runtime.pjrt import TreeDef
@@ -138,7 +139,7 @@ def trace(
     notes: Sequence[str] = (),
 ) -> Traced:
     """Traces `function(*arrays)`, which returns a tree. It may capture from the current trace."""
-    with Builder(isolated) as builder:
+    with no_collection(), Builder(isolated) as builder:
         builder.notes.update(dict.fromkeys(notes, True))
         arrays = list(map(new_input, parameters, names or [""] * len(parameters)))
         leaves, result_tree = flatten_arrays(function(*arrays), "the function's result")

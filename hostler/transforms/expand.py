@@ -8,6 +8,7 @@ from hostler.ir import build, dims, dtypes, matrices, ops, regions
 from hostler.ir.builder import closed_graph, emit, emit_all, inline
 from hostler.ir.dims import Shape
 from hostler.ir.graph import Graph, Value
+from hostler.ir.pauses import no_collection
 from hostler.ir.table import RuleTable
 from hostler.transforms import activations, equivalents, patterns, windows
 from hostler.transforms.batching import vectorize
@@ -23,6 +24,7 @@ Values = list[Value]
 EXPANSIONS = RuleTable(activations.FORMULAS | windows.FORMULAS)
 
 
+@no_collection()
 def prepare(graph: Graph) -> Graph:
     """The graph as lowering takes it. Nothing can be differentiated after this."""
     return simplify(order_effects(expand(patterns.optimize(graph))))

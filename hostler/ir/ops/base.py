@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from hostler.ir import dtypes
 from hostler.ir.dtypes import DType
@@ -20,11 +20,19 @@ Axes = tuple[int, ...]
 
 OPS: dict[str, type[Op]] = {}
 
+_OpClass = TypeVar("_OpClass", bound="type[Op]")
+
+
+@dataclass_transform(frozen_default=True)
+def attributed(cls: _OpClass) -> _OpClass:
+    """Makes an op a frozen dataclass. It keeps the methods of `Op`, which halves the import."""
+    return dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)  # type: ignore[return-value]
+
 
 class Op:
     """An operation: its attributes, as the fields of a frozen dataclass, and its type rule.
 
-    An op without attributes needs no decorator, which keeps the import quick.
+    An op with attributes is marked `attributed`.
     """
 
     name: ClassVar[str]
@@ -45,13 +53,14 @@ class Op:
         result_types: Callable[..., Types]
 
     def __eq__(self, other: object) -> bool:
-        return type(self) is type(other)
+        return type(self) is type(other) and self.__dict__ == other.__dict__
 
     def __hash__(self) -> int:
-        return hash(type(self))
+        return hash((type(self), *self.__dict__.values()))
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}()"
+        listed = ", ".join(f"{name}={held!r}" for name, held in vars(self).items())
+        return f"{type(self).__name__}({listed})"
 
     @property
     def attributes(self) -> dict[str, Any]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from hostler.ir import constraints, dtypes
 from hostler.ir.dims import Size
 from hostler.ir.errors import ArgumentError, DTypeError, ShapeError
 from hostler.ir.graph import Graph
-from hostler.ir.ops.base import Op, Types
+from hostler.ir.ops.base import Op, Types, attributed
 from hostler.ir.types import PREDICATE, TensorType, show_types
 
 T = TypeVar("T")
@@ -34,7 +33,7 @@ def check_results(what: str, graph: Graph, expected: Types) -> None:
     _check_types(what + " returns {}, and must return {}", graph.output_types, expected)
 
 
-@dataclass(frozen=True)
+@attributed
 class Cond(Op):
     """Runs one branch on the other operands.
 
@@ -56,7 +55,7 @@ class Cond(Op):
         return self.branches[0].output_types
 
 
-@dataclass(frozen=True)
+@attributed
 class While(Op):
     """Runs the body while the condition holds. Both take (carry, captures).
 
@@ -82,7 +81,7 @@ class While(Op):
         return self.body.output_types
 
 
-@dataclass(frozen=True)
+@attributed
 class Scan(Op):
     """Runs the body `length` times, from (carry, one row of each xs, captures) to (carry, ys).
 
@@ -131,7 +130,7 @@ class Wrapper(Op, abstract=True):
         return self.body.output_types
 
 
-@dataclass(frozen=True)
+@attributed
 class Call(Wrapper):
     """Calls a named function, which is lowered once however often it is called."""
 
@@ -139,7 +138,7 @@ class Call(Wrapper):
     body: Graph
 
 
-@dataclass(frozen=True)
+@attributed
 class Checkpoint(Wrapper):
     """Its gradient saves the operands alone, and runs the body again."""
 
@@ -161,7 +160,7 @@ class CustomDerivative(Wrapper, abstract=True):
         return tuple(i < own and type.dtype in dtypes.INEXACT for i, type in enumerate(types))
 
 
-@dataclass(frozen=True)
+@attributed
 class CustomJvp(CustomDerivative):
     """The rule is a graph from (operands, tangents) to (results, tangents)."""
 
@@ -170,7 +169,7 @@ class CustomJvp(CustomDerivative):
     rule: Callable[[], Graph] | None = None
 
 
-@dataclass(frozen=True)
+@attributed
 class CustomVjp(CustomDerivative):
     """The rule is two graphs: operands to (results, saved); (saved, cotangents) to cotangents."""
 
@@ -179,7 +178,7 @@ class CustomVjp(CustomDerivative):
     rule: Callable[[], tuple[Graph, Graph]] | None = None
 
 
-@dataclass(frozen=True)
+@attributed
 class Composite(Op):
     """A `stablehlo.composite`. The body has named sizes of its own, read off the operands."""
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import re
 import string
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from hostler.ir import dtypes
 from hostler.ir.errors import ArgumentError
-from hostler.ir.ops.base import CompositeOp, Types
+from hostler.ir.ops.base import CompositeOp, Types, attributed
 from hostler.ir.ops.control import Composite
 from hostler.ir.types import TensorType
 
@@ -68,7 +67,7 @@ class Effect(CompositeOp, abstract=True):
     effectful = True
 
 
-@dataclass(frozen=True)
+@attributed
 class DebugPrint(Effect):
     """Prints `message`, in which `{0}` or `{0:.3f}` stands for operand 0."""
 
@@ -79,7 +78,7 @@ class DebugPrint(Effect):
         return ()
 
 
-@dataclass(frozen=True)
+@attributed
 class Check(Effect):
     """Makes the call raise unless the first operand is all true. The others fill `message`.
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 from hostler.ir import dtypes
 from hostler.ir.dtypes import DType
-from hostler.ir.ops.base import Op, Types
+from hostler.ir.ops.base import Op, Types, attributed
 from hostler.ir.types import TensorType
 
 
@@ -282,7 +281,7 @@ class Select(Elementwise):
         return (on_true,)
 
 
-@dataclass(frozen=True)
+@attributed
 class Convert(Elementwise):
     """The nearest value of another dtype.
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from hostler.ir import dtypes
 from hostler.ir.dims import Shape, Size
 from hostler.ir.errors import ShapeError
-from hostler.ir.ops.base import CompositeOp, Op, Types
+from hostler.ir.ops.base import CompositeOp, Op, Types, attributed
 from hostler.ir.ops.linalg import check_square
 from hostler.ir.types import TensorType
 
@@ -33,7 +31,7 @@ class Lu(Factorization):
         return a, TensorType((*batch, size), dtypes.int32), TensorType(batch, dtypes.bool_)
 
 
-@dataclass(frozen=True)
+@attributed
 class Qr(Factorization):
     """Q and R by Householder reflections, with LAPACK's signs. With `full`, Q is square."""
 
@@ -45,7 +43,7 @@ class Qr(Factorization):
         return a.with_shape((*batch, rows, inner)), a.with_shape((*batch, inner, columns))
 
 
-@dataclass(frozen=True)
+@attributed
 class Eigh(Factorization):
     """The rising eigenvalues of matrices that are Hermitian, and their eigenvectors if asked."""
 
@@ -67,7 +65,7 @@ class Eig(Factorization):
         return a.with_shape(a.shape[:-1]), a
 
 
-@dataclass(frozen=True)
+@attributed
 class Svd(Factorization):
     """The falling singular values of matrices that are not wide; then U and V if asked.
 
@@ -97,7 +95,7 @@ class FromFactors(Op, abstract=True):
     """
 
 
-@dataclass(frozen=True)
+@attributed
 class LuSolve(FromFactors):
     """Solves `a @ x = b`, or with a's transpose. The operands are a, its `Lu` and order, and b."""
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from hostler.ir.errors import ShapeError
-from hostler.ir.ops.base import Op, Types
+from hostler.ir.ops.base import Op, Types, attributed
 from hostler.ir.types import TensorType, show_types
 
 
-@dataclass(frozen=True)
+@attributed
 class CallModule(Op):
     """Calls `main` of a portable artifact. It is opaque, so it has no derivative."""
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from hostler.ir import dtypes
 from hostler.ir.errors import ShapeError
-from hostler.ir.ops.base import Op, Types
+from hostler.ir.ops.base import Op, Types, attributed
 from hostler.ir.types import TensorType
 
 
-@dataclass(frozen=True)
+@attributed
 class Fft(Op):
     """The transform of the last one to three axes, of signals with these `lengths`.
 

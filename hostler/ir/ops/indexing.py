@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from hostler.ir import dtypes
 from hostler.ir.constraints import fits
 from hostler.ir.dims import Shape
 from hostler.ir.errors import ShapeError
-from hostler.ir.ops.base import Axes, Op, Types
+from hostler.ir.ops.base import Axes, Op, Types, attributed
 from hostler.ir.types import TensorType
 
 
@@ -28,7 +26,7 @@ def _check_starts(op: Op, x: TensorType, starts: Types) -> None:
             raise ShapeError(f"{op.name} takes scalar starts, not {start}")
 
 
-@dataclass(frozen=True)
+@attributed
 class DynamicSlice(Op):
     """A window of x, at one scalar start per axis. Starts are clamped so that the window fits."""
 
@@ -68,7 +66,7 @@ def _windows_shape(op: Op, x: TensorType, axes: Axes, sizes: Shape, indices: Typ
     return (*indices[0].shape, *window)
 
 
-@dataclass(frozen=True)
+@attributed
 class Gather(Op):
     """One window of x for each position of the index arrays, which give its starts on `axes`.
 
@@ -83,7 +81,7 @@ class Gather(Op):
         return (x.with_shape(_windows_shape(self, x, self.axes, self.sizes, indices)),)
 
 
-@dataclass(frozen=True)
+@attributed
 class Scatter(Op):
     """Combines windows, laid out as `Gather` gives them, into x. One that does not fit is dropped.
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from hostler.ir import dtypes
 from hostler.ir.dtypes import DType
 from hostler.ir.errors import DTypeError, ShapeError
-from hostler.ir.ops.base import Axes, Op, Types
+from hostler.ir.ops.base import Axes, Op, Types, attributed
 from hostler.ir.ops.reduction import without_axes
 from hostler.ir.types import TensorType
 
 
-@dataclass(frozen=True)
+@attributed
 class DotGeneral(Op):
     """Sums products over pairs of axes. The result has batch, left and right axes, in that order.
 
@@ -61,7 +59,7 @@ def check_square(op: Op, a: TensorType) -> None:
         raise ShapeError(f"{op.name} takes square matrices, not {a}")
 
 
-@dataclass(frozen=True)
+@attributed
 class Cholesky(Op):
     """The triangular factor of Hermitian matrices, of which only that triangle is read.
 
@@ -75,7 +73,7 @@ class Cholesky(Op):
         return (a,)
 
 
-@dataclass(frozen=True)
+@attributed
 class TriangularSolve(Op):
     """Solves `a @ x = b`, or `x @ a = b` if not `left`, reading one triangle of a.
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TypeVar
 
 from hostler.ir import dtypes
 from hostler.ir.errors import DTypeError, ShapeError
-from hostler.ir.ops.base import Axes, CompositeOp, Op, Types
+from hostler.ir.ops.base import Axes, CompositeOp, Op, Types, attributed
 from hostler.ir.ops.elementwise import OfFloat
 from hostler.ir.ops.reduction import without_axes
 from hostler.ir.types import TensorType
@@ -38,7 +37,7 @@ class Silu(Activation):
 ACTIVATIONS: dict[str, Activation] = {op.name: op for op in (Relu(), Gelu(), GeluTanh(), Silu())}
 
 
-@dataclass(frozen=True)
+@attributed
 class Exponential(Op, abstract=True):
     """An op on the exponentials along axes, which never overflows."""
 
@@ -80,7 +79,7 @@ class CrossEntropy(Op):
         return (labels.with_dtype(logits.dtype),)
 
 
-@dataclass(frozen=True)
+@attributed
 class Linear(CompositeOp):
     """`activation(x @ w + b)` for x [..., in], w [in, out] and an optional b [out].
 
@@ -113,7 +112,7 @@ class Linear(CompositeOp):
         return (x.with_shape((*rows, outputs)),)
 
 
-@dataclass(frozen=True)
+@attributed
 class AttentionOp(CompositeOp, abstract=True):
     """What both passes of attention share.
 
@@ -185,7 +184,7 @@ class Attention(AttentionOp):
     result_types = AttentionOp.forward_types
 
 
-@dataclass(frozen=True)
+@attributed
 class AttentionBackward(AttentionOp):
     """The cotangents of q, k and v, and with `bias_gradient` that of the bias."""
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from hostler.ir import dtypes
 from hostler.ir.errors import DTypeError, ShapeError
-from hostler.ir.ops.base import Op, Types
+from hostler.ir.ops.base import Op, Types, attributed
 from hostler.ir.types import TensorType
 
 STATE = TensorType((2,), dtypes.uint64)
 
 
-@dataclass(frozen=True)
+@attributed
 class Rng(Op):
     """ThreeFry bits from a state of (key, counter). The results are the next state and the bits."""
 

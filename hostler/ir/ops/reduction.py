@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 from hostler.ir import dtypes
@@ -10,7 +9,7 @@ from hostler.ir.dims import Shape
 from hostler.ir.dtypes import DType
 from hostler.ir.errors import ShapeError, TraceError
 from hostler.ir.graph import Graph
-from hostler.ir.ops.base import Axes, Op, Types
+from hostler.ir.ops.base import Axes, Op, Types, attributed
 from hostler.ir.ops.control import check_arguments, check_results
 from hostler.ir.types import PREDICATE, TensorType, show_types
 
@@ -19,7 +18,7 @@ def without_axes(shape: Shape, axes: Axes) -> Shape:
     return tuple([size for axis, size in enumerate(shape) if axis not in axes])
 
 
-@dataclass(frozen=True)
+@attributed
 class Fold(Op, abstract=True):
     """A reduction by a built-in operation. No elements give that operation's identity."""
 
@@ -68,7 +67,7 @@ def _check_pure(op: Op) -> None:
         )
 
 
-@dataclass(frozen=True)
+@attributed
 class Reduce(Op):
     """Reduces several arrays together. The operands are the arrays, their identities, captures.
 
@@ -95,7 +94,7 @@ class Reduce(Op):
         return tuple(x.with_shape(without_axes(x.shape, self.axes)) for x in arrays)
 
 
-@dataclass(frozen=True)
+@attributed
 class Sort(Op):
     """Sorts the first `count` operands together.
 
@@ -117,7 +116,7 @@ class Sort(Op):
         return arrays
 
 
-@dataclass(frozen=True)
+@attributed
 class Map(Op):
     """Applies a function of (elements, captures) at each position of the first `count` operands."""
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from hostler.ir import dtypes
 from hostler.ir.constraints import fits
 from hostler.ir.errors import ShapeError
-from hostler.ir.ops.base import CompositeOp, Types
+from hostler.ir.ops.base import CompositeOp, Types, attributed
 from hostler.ir.types import TensorType
 
 
-@dataclass(frozen=True)
+@attributed
 class TopK(CompositeOp):
     """The k largest elements of the last axis, largest first, and their i32 indices.
 

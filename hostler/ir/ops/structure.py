@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,11 @@ from hostler.ir.constraints import fits
 from hostler.ir.dims import Shape, Size
 from hostler.ir.dtypes import DType
 from hostler.ir.errors import DTypeError, ShapeError
-from hostler.ir.ops.base import Axes, Op, Types
+from hostler.ir.ops.base import Axes, Op, Types, attributed
 from hostler.ir.types import MAX_ELEMENTS, TensorType
 
 
-@dataclass(frozen=True)
+@attributed
 class Literal(Op):
     """A constant, held as its bytes in row-major order so that every bit counts."""
 
@@ -38,7 +37,7 @@ class Literal(Op):
         return (self.type,)
 
 
-@dataclass(frozen=True)
+@attributed
 class SizeValue(Op):
     """A symbolic size as an i64 scalar."""
 
@@ -48,7 +47,7 @@ class SizeValue(Op):
         return (TensorType((), dtypes.int64),)
 
 
-@dataclass(frozen=True)
+@attributed
 class RequireSize(Op):
     """The operand, in a program that is only valid where `small <= large`."""
 
@@ -61,7 +60,7 @@ class RequireSize(Op):
         return (x,)
 
 
-@dataclass(frozen=True)
+@attributed
 class Iota(Op):
     """Each element is its own index along `axis`."""
 
@@ -74,7 +73,7 @@ class Iota(Op):
         return (self.type,)
 
 
-@dataclass(frozen=True)
+@attributed
 class Broadcast(Op):
     """Operand axis i becomes result axis axes[i]. An axis of size 1 may take any size, even 0."""
 
@@ -96,7 +95,7 @@ class Broadcast(Op):
         return (result,)
 
 
-@dataclass(frozen=True)
+@attributed
 class Bitcast(Op):
     """The same bits as another dtype. A narrower one adds a last axis, and a wider takes it."""
 
@@ -117,7 +116,7 @@ class Bitcast(Op):
         return (TensorType(x.shape[:-1], self.dtype),)
 
 
-@dataclass(frozen=True)
+@attributed
 class Reshape(Op):
     """The same elements, in row-major order, in another shape."""
 
@@ -132,7 +131,7 @@ class Reshape(Op):
         return (result,)
 
 
-@dataclass(frozen=True)
+@attributed
 class Transpose(Op):
     """Result axis i is operand axis permutation[i]."""
 
@@ -144,7 +143,7 @@ class Transpose(Op):
         return (x.with_shape([x.shape[axis] for axis in self.permutation]),)
 
 
-@dataclass(frozen=True)
+@attributed
 class Reverse(Op):
     axes: Axes
 
@@ -153,7 +152,7 @@ class Reverse(Op):
         return (x,)
 
 
-@dataclass(frozen=True)
+@attributed
 class Slice(Op):
     """`x[start:stop:step]` on each axis, where 0 <= start <= stop <= size and step >= 1."""
 
@@ -174,7 +173,7 @@ class Slice(Op):
         return (x.with_shape(shape),)
 
 
-@dataclass(frozen=True)
+@attributed
 class Concat(Op):
     axis: int
 
@@ -192,7 +191,7 @@ class Concat(Op):
         return (first.with_shape((*before, total, *after)),)
 
 
-@dataclass(frozen=True)
+@attributed
 class Pad(Op):
     """Puts a scalar between the elements, then before and after them. Negative edges cut."""
 

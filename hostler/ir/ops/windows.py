@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 from hostler.ir import dtypes
@@ -11,7 +10,7 @@ from hostler.ir.constraints import fits
 from hostler.ir.dims import Shape, Size
 from hostler.ir.dtypes import DType
 from hostler.ir.errors import ShapeError
-from hostler.ir.ops.base import Axes, Op, Types
+from hostler.ir.ops.base import Axes, Op, Types, attributed
 from hostler.ir.types import TensorType
 
 # What is added before and after each axis. A negative amount takes elements away.
@@ -39,7 +38,7 @@ def _positions(op: Op, size: Size, ends: tuple[Size, Size], reach: Size, stride:
     return (padded - reach) // stride + 1
 
 
-@dataclass(frozen=True)
+@attributed
 class Conv(Op):
     """Correlates an input with a kernel, which is not flipped.
 
@@ -85,7 +84,7 @@ class Conv(Op):
         return (x.with_shape(shape[self.output_axes.index(axis)] for axis in range(x.rank)),)
 
 
-@dataclass(frozen=True)
+@attributed
 class Pool(Op, abstract=True):
     """Reduces windows along `axes`, which are in order. Padding counts for nothing."""
 
