@@ -18,7 +18,7 @@ from hostler.transforms.activations import widened
 FORMULAS = RuleTable()
 
 # A tile with more elements than this is reduced. A smaller one is combined slice by slice.
-MAX_UNROLLED_TILE = 9
+MAX_UNROLLED_TILE = 16
 
 
 def split_axis(x: Value, axis: int, outer: Size, inner: Size) -> Value:
@@ -158,6 +158,8 @@ class Tiles:
             first = build.full(self.pooled, count - 1, places.dtype)
             for place, part in reversed(list(enumerate(self.each(tiled)[:-1]))):
                 first = build.select(build.equal(part, peak) | build.is_nan(part), place, first)
+            # Or XLA would search a window again for each of its elements.
+            first = emit(ops.Barrier(), first)
         else:
             best = build.equal(tiled, build.spread(peak, self.shape, self.inner))
             best = best | build.is_nan(tiled)

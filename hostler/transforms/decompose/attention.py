@@ -128,10 +128,12 @@ def _scores(op: ops.AttentionOp, block: _Block, q: Value, k: Value, rest: Sequen
     return scores if mask is None else build.select(mask, scores, -math.inf)
 
 
-def _exponentials(scores: Value) -> tuple[Value, Value, Value]:
+def _exponentials(scores: Value, smooth: bool) -> tuple[Value, Value, Value]:
     """The softmax as a numerator and a divisor, and the log-sum-exp."""
     peak = build.stop_gradient(finite_peak(scores, (3,)))
-    powers = build.exp(below_peak(scores, build.spread(peak, scores.shape, 3)))
+    spread = build.spread(peak, scores.shape, 3)
+    # The care for +inf would give the largest score no derivative.
+    powers = build.exp(scores - spread if smooth else below_peak(scores, spread))
     total = build.reduce_sum(powers, 3)
     empty = build.equal(total, 0)
     divisor = build.select(empty, 1, total)
@@ -146,7 +148,7 @@ def attend(op: ops.Attention, *operands: Value, whole: bool = False) -> Values:
     queries, keys, wide = q.shape[2], k.shape[2], dtypes.accumulator(q.dtype)
 
     def results(block: _Block) -> Values:
-        powers, divisor, lse = _exponentials(_scores(op, block, q, k, rest))
+        powers, divisor, lse = _exponentials(_scores(op, block, q, k, rest), whole)
         mixed = _with_keys(build.convert(powers, v.dtype), block.seen(v), 2, wide)
         return [build.convert(mixed / divisor, v.dtype), lse]
 
@@ -176,14 +178,15 @@ def attend_backward(op: ops.AttentionBackward, *operands: Value, whole: bool = F
         # One block shares this work with the forward pass. And a row with a bias of -1e9 on every
         # key has its sum rounded out of its log-sum-exp.
         if block.start is None or op.has_bias:
-            powers, divisor, _ = _exponentials(scores)
+            powers, divisor, _ = _exponentials(scores, whole)
             return powers / divisor
         offset = build.maximum(block.rows(lse), dtypes.finite_range(wide)[0])
         return build.exp(scores - build.expand_dims(offset, 3))
 
     def over_queries(x: Value, y: Value) -> Value:
-        x = build.convert(x, y.dtype)
-        return _dot(_by_key_head(x, k.shape[1]), _by_key_head(y, k.shape[1]), (2, 2), wide)
+        """xᵀ y, as (yᵀ x)ᵀ: the CPU's quick product takes no transposed left operand."""
+        x, y = (_by_key_head(each, k.shape[1]) for each in (build.convert(x, y.dtype), y))
+        return build.matrix_transpose(_dot(build.matrix_transpose(y), x, (3, 2), wide))
 
     def results(block: _Block) -> Values:
         p, given = probabilities(block), block.rows(d_out)

@@ -59,9 +59,10 @@ PARTIALS.update({
 @PULLBACKS.rule(ops.Softmax)
 def _softmax(op: ops.Softmax, xs: Values, ys: Values, ts: Values, *wanted: Flags) -> Tangents:
     """The Jacobian is symmetric, so one rule serves both modes."""
-    p, t = widened(ys[0]), widened(ts[0])
-    mean = build.spread(build.reduce_sum(p * t, op.axes), p.shape, op.axes)
-    return [build.convert(p * (t - mean), xs[0].dtype)]
+    p = widened(ys[0])
+    weighted = p * widened(ts[0])
+    mean = build.spread(build.reduce_sum(weighted, op.axes), p.shape, op.axes)
+    return [build.convert(weighted - p * mean, xs[0].dtype)]
 
 
 def _probabilities(x: Value, axes: ops.Axes) -> Value:
