@@ -141,17 +141,3 @@ def to_text(module: Module, locations: bool = True) -> str:
 
 def main_function(module: Module) -> Any:
     return ir.SymbolTable(module.operation)["main"]
-
-
-def triton_dialects() -> tuple[Any, Any, Any]:
-    """The bindings of tt, arith and scf, loaded into the current context."""
-    names = ("triton.dialect", "mlir.dialects.arith", "mlir.dialects.scf")
-    tt, arith, scf = (importlib.import_module(f"jaxlib.{name}") for name in names)
-    tt.register_dialect(ir.Context.current)
-    ir.Context.current.load_all_available_dialects()
-    return tt, arith, scf
-
-
-def triton_pointer(element: Any) -> Any:
-    """A pointer into the GPU's global memory."""
-    return triton_dialects()[0].PointerType.get(element, 1)

@@ -14,7 +14,7 @@ from hostler.runtime.kernels.effects import HostEffects
 from hostler.runtime.kernels.swap import Swapper
 from hostler.runtime.kernels.table import Choice
 from hostler.runtime.sharding import Mesh, NamedSharding, Target
-from hostler.runtime.tuning import tune_loops
+from hostler.runtime.tuning import may_gain, tune
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def specialize(
     """The order is: fix the sizes, then swap kernels, then mark shardings and donations."""
     mesh, device = (target, target.local_devices[0]) if isinstance(target, Mesh) else (None, target)
     has_sites = any(name in bytecode for name in _SITE_NAMES)
-    tunes = device.platform == "gpu" and options.kernels == "auto" and b"while_v" in bytecode
+    tunes = device.platform == "gpu" and options.kernels == "auto" and may_gain(bytecode)
     if b"lapack_" in bytecode and device.platform == "cpu":
         # Another producer's module may call LAPACK by name.
         pjrt.register_lapack()
@@ -77,7 +77,7 @@ def specialize(
         swapper = Swapper(module, device, forbidden)
         if has_sites:
             swapper.run()
-        flags, tuning = tune_loops(module) if tunes else ({}, [])
+        flags, tuning = tune(module) if tunes else ({}, [])
         if mesh:
             partition.mark_main(
                 module, options.in_shardings, options.out_shardings, options.donated

@@ -1,7 +1,8 @@
-"""Fits a program's loops to a GPU, where each step would otherwise wait for the host."""
+"""Fits a program's loops and products to a GPU."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from hostler.compiler import mlir, modules
@@ -12,13 +13,45 @@ COMMAND_BUFFERS = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE,CONDITIONAL",
     "xla_gpu_graph_min_graph_size": 1,
 }
+# cuBLASLt is quicker than Triton, to run and to compile, on large half-precision products. On small
+# or float32 ones Triton is, and the choice is one for the whole program.
+CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_cublaslt": True}
+LARGE_SIDE = 256
 MOST_COPIES = 16
 # The ops of an unrolled body, which bounds what unrolling adds to the compile.
 MOST_UNROLLED_OPS = 800
 
 
+def may_gain(bytecode: bytes) -> bool:
+    """An artifact names each kind of op that it holds."""
+    return b"while_v" in bytecode or b"dot_general_v" in bytecode
+
+
+def tune(module: mlir.Module) -> tuple[dict[str, Any], list[str]]:
+    """Changes the module. Returns XLA's flags, and what was done in words."""
+    large = any(
+        op.name == "stablehlo.dot_general" and _is_large_and_half(op)
+        for op in modules.operations(module)
+    )
+    flags, notes = tune_loops(module)
+    return (flags | CUBLAS_ONLY, [*notes, "products run in cuBLASLt"]) if large else (flags, notes)
+
+
+def _is_large_and_half(dot: Any) -> bool:
+    left, right = (x.type for x in dot.operands)
+    if not isinstance(left.element_type, ir.BF16Type | ir.F16Type):
+        return False
+    axes = mlir.stablehlo.DotDimensionNumbers(dot.attributes["dot_dimension_numbers"])
+    terms, batch = (
+        math.prod(left.shape[axis] for axis in listed)
+        for listed in (axes.lhs_contracting_dimensions, axes.lhs_batching_dimensions)
+    )
+    smaller = min(math.prod(left.shape), math.prod(right.shape))
+    return terms >= LARGE_SIDE and smaller >= LARGE_SIDE * terms * batch > 0
+
+
 def tune_loops(module: mlir.Module) -> tuple[dict[str, Any], list[str]]:
-    """Unrolls short, counted bodies. Returns XLA's flags, and what was done in words."""
+    """Unrolls short, counted bodies, whose every step would otherwise wait for the host."""
     flags: dict[str, Any] = {}
     notes = []
     for loop in [op for op in modules.operations(module) if op.name == "stablehlo.while"][::-1]:

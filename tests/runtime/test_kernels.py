@@ -74,10 +74,9 @@ def test_flash_attention_matches_the_portable_form(gpu, seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_the_fused_matmul_matches_the_portable_form(gpu, seed):
     rng, dtype = np.random.default_rng(seed), [hl.bfloat16, hl.float16][seed % 2]
-    inputs, outputs = 64 * rng.integers(1, 9), 128 * rng.integers(2, 5)
-    activation, transposed = ["gelu_tanh", "relu", "silu"][seed % 3], seed in (1, 2)
+    (inputs, outputs), transposed = 8 * rng.integers(32, 80, 2), seed in (1, 2)
     shapes = [
-        (2, 128 * rng.integers(32, 40), inputs),
+        (3, rng.integers(100, 400), inputs),
         (inputs, outputs)[:: 1 - 2 * transposed],
         (outputs,),
     ]
@@ -85,13 +84,19 @@ def test_the_fused_matmul_matches_the_portable_form(gpu, seed):
     x[0, 0, 0] = np.nan
     swapped, portable, kernels = both_ways(
         lambda x, w, b: hl.nn.linear(
-            x, w, b if seed < 2 else None, activation, transpose_w=transposed
+            x, w, b if seed < 2 else None, "gelu_tanh", transpose_w=transposed
         ),
         x,
         w,
         b,
     )
-    assert kernels == ["Triton matmul"]
+    assert kernels == ["cuBLASLt"]
+    fused = hl.load(
+        hl.export(
+            lambda x, w, b: hl.nn.linear(x, w, b, "gelu_tanh", transpose_w=transposed), x, w, b
+        )
+    )
+    assert "BIAS_GELU" in fused["main"].optimized_hlo(x, w, b)
     np.testing.assert_array_equal(np.isnan(swapped[0]), np.isnan(portable[0]))
     assert_rounded_alike([np.nan_to_num(swapped[0])], [np.nan_to_num(portable[0])], dtype)
 

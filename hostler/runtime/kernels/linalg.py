@@ -104,18 +104,13 @@ def _finite(a: Value) -> tuple[Value, Value]:
 @_on_both("stablehlo.cholesky", "potrf")
 def _cholesky(site: Site, a: Value) -> Values:
     lower = bool(site.options.get("lower", False))
-    # The lower factor by rows is the upper one by columns, so the CPU needs no copy in between.
-    by_rows = site.device.platform == "cpu" and a.rank > 2
     if site.device.platform == "gpu":
         factor, status = _call(site, "potrf", [a], [_status(a)], lower=lower)
-    elif by_rows:
-        flipped = build.matrix_transpose(a)
-        factor, status = _call(site, "potrf", [flipped], [_status(a)], uplo=_letter("LU"[lower]))
-        factor = build.matrix_transpose(factor)
+        ok = build.equal(status, 0)
     else:
         factor, status = _call(site, "potrf", [a], [_status(a)], uplo=_letter("UL"[lower]))
-    # Not every library reports a NaN as a failure, but it always reaches the last pivot.
-    ok = build.equal(status, 0) & ~build.is_nan(factor[..., -1, -1])
+        # OpenBLAS does not report a NaN as a failure, but it always reaches the last pivot.
+        ok = build.equal(status, 0) & ~build.is_nan(factor[..., -1, -1])
     return [build.triangle(y, lower) for y in _nan_unless(ok, [factor])]
 
 
