@@ -11,6 +11,7 @@ from hostler.ir.errors import ArgumentError, ArtifactError
 
 # The first version with upstream's promise of five years of compatibility. It has composites.
 DEFAULT_TARGET = "1.0.0"
+FIRST_WITH_COMPOSITES = "0.19.0"
 MAGIC = b"ML\xefR"
 # 0.20 was the last version before 1.0.
 _LAST_MINOR_OF_0 = 20

@@ -73,7 +73,10 @@ def export(
         signature = _with_shardings(
             signature, traced, plans[name][1:], ins.get(name), outs.get(name), weight_splits
         )
-        bytecode = compile_graph(prepare(traced.graph), target, locations=True)
+        prepared = prepare(
+            traced.graph, not versions.is_newer(versions.FIRST_WITH_COMPOSITES, target)
+        )
+        bytecode = compile_graph(prepared, target, locations=True)
         check_portable(bytecode)
         entries[name] = Entry(bytecode, signature)
     return Artifact(Contents(entries, weights, target))

@@ -25,9 +25,9 @@ EXPANSIONS = RuleTable(activations.FORMULAS | windows.FORMULAS)
 
 
 @no_collection()
-def prepare(graph: Graph) -> Graph:
+def prepare(graph: Graph, find_composites: bool = True) -> Graph:
     """The graph as lowering takes it. Nothing can be differentiated after this."""
-    return simplify(order_effects(expand(patterns.optimize(graph))))
+    return simplify(order_effects(expand(patterns.optimize(graph) if find_composites else graph)))
 
 
 def expand(graph: Graph) -> Graph:

@@ -74,3 +74,8 @@ def test_results_are_those_of_the_code_as_written(rng, monkeypatch):
     monkeypatch.setattr(patterns, "optimize", lambda graph: graph)
     for name, actual, expected in zip(PROGRAMS, rewritten, run(), strict=True):
         assert_close(actual, expected, label=name)
+
+
+def test_plain_code_still_exports_to_a_version_without_composites():
+    artifact = hl.export(lambda x: hl.maximum(x @ x, 0), "f32[2,2]", target="0.18.0")
+    assert "composite" not in artifact.mlir()

@@ -11,8 +11,10 @@ from hostler.ir.errors import ArgumentError, DTypeError, ShapeError
 from hostler.ir.graph import Value
 
 
-def floats(name: str, *operands: Any) -> list[Any]:
-    """The operands as values of their common float dtype. None stays None."""
+def floats(name: str, *operands: Any, optional: int = 0) -> list[Any]:
+    """The operands as values of their common float dtype. The last `optional` ones may be None."""
+    if any(x is None for x in operands[: len(operands) - optional]):
+        raise DTypeError(f"{name} is given None where it needs an array")
     values = promote(*(x for x in operands if x is not None), inexact=True)
     if values[0].dtype not in dtypes.FLOAT:
         raise DTypeError(f"{name} takes real operands, not {values[0].type}")

@@ -90,7 +90,7 @@ def conv(
     (before, after) pair; it may also be "valid" or "same". As in PyTorch this is a correlation,
     unless `flip_kernel`. `tf32` lets a GPU round float32 operands to 10 bits.
     """
-    data, kernel, offset = floats("conv", x, w, bias)
+    data, kernel, offset = floats("conv", x, w, bias, optional=1)
     op = _plan(
         "conv", data.type, kernel.type, stride, padding, dilation, groups, channels_last, tf32
     )
@@ -170,7 +170,7 @@ def conv_transpose(
     or n stride with "same". With `channels_last`, w is [*window, O/groups, C].
     """
     name = "conv_transpose"
-    data, kernel, offset = floats(name, x, w, bias)
+    data, kernel, offset = floats(name, x, w, bias, optional=1)
     axes = data_axes(name, data.type, channels_last)
     batch, channels, *space = (data.shape[axis] for axis in axes)
     kernel_axes = _kernel_axes(name, data.rank, kernel.type, channels_last)

@@ -36,7 +36,7 @@ def linear(
     is_ours = getattr(activation, "__module__", "").startswith("hostler.")
     name = activation.__name__ if is_ours else "none" if activation is None else activation
     op = ops.Linear(name, bool(transpose_x), bool(transpose_w), bool(tf32))
-    return emit(op, *filter(None, floats("linear", x, w, b)))
+    return emit(op, *filter(None, floats("linear", x, w, b, optional=1)))
 
 
 @operation
@@ -46,7 +46,7 @@ def attention(
     v: ArrayLike,
     mask: ArrayLike | None = None,
     causal: bool = False,
-    scale: float | None = None,
+    scale: float | Array | None = None,
     *,
     bias: ArrayLike | None = None,
 ) -> Value:
@@ -64,13 +64,15 @@ def attention(
     optional = [build.convert(x, query.dtype) for x in optional]
     optional += [] if mask is None else [to_value(mask)]
     optional = [build.expand_dims(x, range(4 - x.rank)) for x in optional]
-    if scale is None:
-        width = query.shape[-1] if query.rank else 1
-        if isinstance(width, int):
-            scale = 1 / math.sqrt(max(width, 1))
-        else:
-            factor = build.rsqrt(build.constant(width, dtypes.accumulator(query.dtype)))
-            query, scale = query * build.convert(factor, query.dtype), 1.0
+    wide, width = dtypes.accumulator(query.dtype), query.shape[-1] if query.rank else 1
+    if scale is None and isinstance(width, int):
+        scale = 1 / math.sqrt(max(width, 1))
+    elif scale is None or (isinstance(scale, Array) and not scale.ndim):
+        # The op holds its scale as an attribute, so one that is known only later goes into q.
+        factor = (
+            build.rsqrt(build.constant(width, wide)) if scale is None else to_value(scale, wide)
+        )
+        query, scale = build.convert(build.convert(query, wide) * factor, query.dtype), 1.0
     scale = to_number(scale, "the 'scale' of attention")
     op = ops.Attention(scale, bool(causal), bias is not None, mask is not None)
     return emit(op, query, key, value, *optional)

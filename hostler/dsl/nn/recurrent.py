@@ -60,7 +60,9 @@ class _Layer:
 
     def __init__(self, name: str, cell: _Cell, operands: list[Any], has_steps: bool) -> None:
         self.cell = cell
-        self.gates, self.weight, self.bias, *state = floats(name, *operands)
+        self.gates, self.weight, self.bias, *state = floats(
+            name, *operands, optional=len(operands) - 2
+        )
         gates, weight = self.gates, self.weight
         if gates.rank < 1 + has_steps:
             layout = "[batch, steps, gates]" if has_steps else "[batch, gates]"

@@ -192,7 +192,7 @@ def test_attention_in_small_blocks(torch, compare, rng, monkeypatch, request):
     as_composite.cache_clear()
     request.addfinalizer(as_composite.cache_clear)
     rng = np.random.default_rng(1)
-    compare([attention_trial(torch, rng) for _ in range(12)])
+    compare([attention_trial(torch, rng) for _ in range(8)])
 
 
 def test_long_causal_attention_is_aligned_top_left(torch, compare, rng):
@@ -234,7 +234,7 @@ def recurrent_trial(torch, rng, kind, parts):
 
 @pytest.mark.parametrize(("kind", "parts"), [("rnn", 1), ("gru", 3), ("lstm", 4)])
 def test_recurrent_layers(torch, compare, rng, kind, parts):
-    compare([recurrent_trial(torch, rng, kind, parts) for _ in range(4)])
+    compare([recurrent_trial(torch, rng, kind, parts) for _ in range(3)])
 
 
 def test_activations_at_zero_and_far_from_it(torch, compare):

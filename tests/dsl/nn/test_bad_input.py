@@ -92,6 +92,7 @@ BAD = [
     (lambda x: nn.lstm_scan(x, x), ["f32[2,7,6]"], SHAPE, "'gates'.* 4 equal parts"),
     (lambda x, w: nn.layer_norm(x, w), [IMAGE, "f32[6]"], SHAPE, r"'weight'.*\[6\].*\[5\]"),
     (lambda x, m: nn.batch_norm(x, m, m), [IMAGE, "f32[5]"], SHAPE, r"'mean'.*\[5\].*\[6\]"),
+    (lambda x: nn.linear(x, None, x), ["f32[3,3]"], DTYPE, "None where it needs an array"),
     (lambda x: nn.group_norm(x, 4), [IMAGE], SHAPE, "4 'groups'.* 6 channels"),
     (lambda x, y: nn.cross_entropy(x, y), ["f32[4,3]", "i32[3]"], SHAPE, r"'labels'.*\[3\].*\[4\]"),
     (lambda x: nn.softmax(x, where=x), [IMAGE], DTYPE, "'where'.* is bool"),

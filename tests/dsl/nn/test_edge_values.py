@@ -68,6 +68,12 @@ def test_a_huge_negative_bias_on_a_whole_row_keeps_its_gradient_in_blocks():
     assert_allclose(dv, 1, rtol=1e-4)
 
 
+def test_a_traced_scale_of_attention_has_a_gradient():
+    k, v = np.float32([0, 1]).reshape(1, 2, 1, 1), np.float32([0, 4]).reshape(1, 2, 1, 1)
+    out, gradient = with_gradients(lambda s: nn.attention(k[:, 1:], k, v, scale=s), 0)
+    assert (out.item(), gradient) == (2, 1)
+
+
 def test_attention_to_no_keys_gives_zeros():
     none = np.ones((1, 0, 1, 2))
     out, dq, *_ = with_gradients(nn.attention, np.ones((1, 3, 1, 2)), none, none)
