@@ -52,6 +52,7 @@ if _typing.TYPE_CHECKING:
         value_and_grad,
         vjp,
     )
+    from hostler.dsl.checkpoints import load_checkpoint, save_checkpoint
     from hostler.dsl.control import cond, fori_loop, scan, switch, while_loop
     from hostler.dsl.custom import checkpoint, custom_jvp, custom_vjp
     from hostler.dsl.debugging import check, debug_nans, debug_print
@@ -59,6 +60,7 @@ if _typing.TYPE_CHECKING:
     from hostler.dsl.model import Model, load
     from hostler.dsl.sharded import device_put, make_array_from_callback, with_sharding_constraint
     from hostler.dsl.vmap import vmap
+    from hostler.runtime import distributed
 else:
     _LATER = {
         name: module
@@ -69,6 +71,7 @@ else:
             "hostler.dsl.autodiff": (
                 "grad hessian jacfwd jacrev jvp stop_gradient value_and_grad vjp"
             ),
+            "hostler.dsl.checkpoints": "load_checkpoint save_checkpoint",
             "hostler.dsl.control": "cond fori_loop scan switch while_loop",
             "hostler.dsl.custom": "checkpoint custom_jvp custom_vjp",
             "hostler.dsl.debugging": "check debug_nans debug_print",
@@ -76,6 +79,7 @@ else:
             "hostler.dsl.model": "Model load",
             "hostler.dsl.sharded": "device_put make_array_from_callback with_sharding_constraint",
             "hostler.dsl.vmap": "vmap",
+            "hostler.runtime": "distributed",
         }.items()
         for name in names.split()
     }

@@ -57,7 +57,7 @@ def artifact(
         if specs or bounds or target:
             raise typer.BadParameter(f"{name} is exported already, so it takes no spec or target")
         return held
-    options = {} if target is None else {"target": target}
+    options: dict[str, Any] = {} if target is None else {"target": target}
     return hl.export(held, *specs, bounds=bounds, **options)
 
 

@@ -161,11 +161,11 @@ def kind_of(path: PathLike) -> str:
     return "bundle" if head[:2] == b"PK" else "bytecode" if head == versions.MAGIC else "text"
 
 
-def read_contents(path: PathLike, keep: Keep) -> Contents:
+def read_contents(path: PathLike, keep: Keep, lazily: bool = False) -> Contents:
     kind = kind_of(path)
     with files.reading(path) as file:
         if kind == "bundle":
-            return bundle.read(file, keep)
+            return bundle.read(file, keep, lazily)
         data = file.read()
         if kind == "bytecode":
             target = versions.readable_version(data)

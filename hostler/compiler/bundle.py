@@ -13,7 +13,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
-from hostler.compiler import mlir, modules, tensor_file, versions
+from hostler.compiler import blocks, mlir, modules, tensor_file, versions
 from hostler.compiler.signature import (
     MALFORMED,
     Entry,
@@ -28,6 +28,7 @@ from hostler.ir.types import TensorType
 
 FORMAT_VERSION = 1
 MANIFEST, SEAL, WEIGHTS = "manifest.json", "manifest.sha256", "weights.safetensors"
+WEIGHT_SUMS = "weights.crc32"
 MAX_MANIFEST_BYTES = 64 << 20
 
 # Takes a weight as it is read, and gives what to hold in its place.
@@ -63,7 +64,11 @@ def write(file: BinaryIO, contents: Contents) -> None:
             part = f"programs/{number}.mlirbc"
             checksums[part] = add(part, [entry.bytecode], len(entry.bytecode) >= 1 << 30)
             entries.append({"name": name, "program": part, **entry.signature.to_json()})
-        checksums[WEIGHTS] = add(WEIGHTS, tensor_file.chunks(weights), large=True)
+        chunks, sums = tensor_file.chunks(weights), bytearray()
+        in_parts = any("weight_shardings" in entry for entry in entries)
+        checksums[WEIGHTS] = add(WEIGHTS, blocks.summed(chunks, sums) if in_parts else chunks, True)
+        if in_parts:
+            checksums[WEIGHT_SUMS] = add(WEIGHT_SUMS, [sums])
         manifest = {
             "format": "hostler",
             "format_version": FORMAT_VERSION,
@@ -76,11 +81,16 @@ def write(file: BinaryIO, contents: Contents) -> None:
         add(SEAL, [f"{digest}  {MANIFEST}\n".encode()])
 
 
-def read(file: BinaryIO, keep: Keep) -> Contents:
-    """Checks every part. No program reaches MLIR's reader before its checksum is known to match."""
+def read(file: BinaryIO, keep: Keep, lazily: bool = False) -> Contents:
+    """Checks every part. No program reaches MLIR's reader before its checksum is known to match.
+
+    `lazily` leaves the weights in the file as `blocks.Stored`, if it can be checked in parts.
+    """
     try:
         with zipfile.ZipFile(file) as archive:
-            return _Reader(archive, os.fstat(file.fileno()).st_size).contents(keep)
+            return _Reader(archive, os.fstat(file.fileno()).st_size).contents(
+                keep, file if lazily else None
+            )
     except ArtifactError:
         raise
     except (zipfile.BadZipFile, EOFError, struct.error, NotImplementedError, OverflowError) as e:
@@ -130,7 +140,7 @@ class _Reader:
             )
         return manifest
 
-    def contents(self, keep: Keep) -> Contents:
+    def contents(self, keep: Keep, mapped: BinaryIO | None) -> Contents:
         manifest = self.manifest()
         checksums, target = manifest["sha256"], expect(str, manifest["target"])
         types = {name: type_from_json(held) for name, held in manifest["weights"].items()}
@@ -142,7 +152,24 @@ class _Reader:
             _check_program(held["name"], bytecode, signature, types, target)
         if not entries:
             raise ArtifactError("its manifest lists no entry point")
+        if mapped is not None and WEIGHT_SUMS in checksums:
+            sums = self.checked(WEIGHT_SUMS, checksums[WEIGHT_SUMS])
+            return Contents(entries, self.stored_weights(mapped, types, sums), target)
         return Contents(entries, self.weights(types, checksums[WEIGHTS], keep), target)
+
+    def stored_weights(
+        self, file: BinaryIO, types: Mapping[str, TensorType], sums: bytes
+    ) -> dict[str, blocks.Stored]:
+        member = self.member(WEIGHTS)
+        # A part's data follows its header, which ends with the lengths of its two last fields.
+        file.seek(member.header_offset + 26)
+        start = sum(struct.unpack("<HH", file.read(4))) + file.tell()
+        checked = blocks.CheckedFile(file, start, member.file_size, sums, f"{file.name}: {WEIGHTS}")
+        found = checked.arrays()
+        for name, type in types.items():
+            if name not in found or found[name][0] is not tensor_file.stored_type(type):
+                raise ArtifactError(f"it has no weight {name!r} of type {type}")
+        return {name: blocks.Stored(checked, found[name][1], type) for name, type in types.items()}
 
     def weights(self, types: Mapping[str, TensorType], checksum: str, keep: Keep) -> dict[str, Any]:
         member, digest, kept = self.member(WEIGHTS), hashlib.sha256(), {}

@@ -62,7 +62,7 @@ def chunks(arrays: Mapping[str, HostArray]) -> Iterator[bytes | memoryview]:
 
 def arrays(read: Callable[[int], bytes], size: int) -> Iterator[tuple[str, HostArray]]:
     """Each array of a safetensors file of `size` bytes, in memory of its own, read-only."""
-    for name, type in _layout(read, size):
+    for name, type in layout(read, size):
         count = int(type.size) * type.dtype.itemsize
         room = np.empty(count + ALIGNMENT, np.uint8)
         start = -room.ctypes.data % ALIGNMENT
@@ -76,24 +76,25 @@ def arrays(read: Callable[[int], bytes], size: int) -> Iterator[tuple[str, HostA
         yield name, from_stored(data, type)
 
 
-def _layout(read: Callable[[int], bytes], size: int) -> list[tuple[str, TensorType]]:
+def layout(read: Callable[[int], bytes], size: int) -> list[tuple[str, TensorType]]:
+    """Reads the header. The arrays follow it in this order, with no gaps."""
     length = int.from_bytes(read(8), "little")
     if not 0 < length <= min(size - 8, MAX_HEADER_BYTES):
         raise ArtifactError("it is not safetensors, or is cut short: it has no whole header")
     try:
         header = json.loads(read(length))
         header.pop("__metadata__", None)
-        layout, offset = [], 0
+        listed, offset = [], 0
         for name, held in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             type = TensorType([expect(int, n) for n in held["shape"]], _DTYPES[held["dtype"]])
             span = [offset, offset := offset + int(type.size) * type.dtype.itemsize]
             if held["data_offsets"] != span:
                 raise ValueError(f"the offsets of {name!r} do not fit its type {type}")
-            layout.append((name, type))
+            listed.append((name, type))
     except MALFORMED as error:
         raise ArtifactError("its safetensors header is damaged", repr(error)) from None
     if 8 + length + offset != size:
         raise ArtifactError(
             f"its safetensors header lists {offset} bytes of data, and it has {size - 8 - length}"
         )
-    return layout
+    return listed

@@ -13,6 +13,7 @@ import numpy as np
 
 from hostler.compiler import artifact, refine
 from hostler.compiler.artifact import Artifact, Weights
+from hostler.compiler.blocks import Stored
 from hostler.compiler.files import PathLike
 from hostler.compiler.signature import Entry, Port, Signature
 from hostler.compiler.signature import leaves as leaves_of
@@ -40,6 +41,7 @@ from hostler.runtime.sharding import (
     PlaceLike,
     Target,
     check_target,
+    resolve_place,
 )
 from hostler.runtime.specialize import Options
 
@@ -343,22 +345,38 @@ def load(
 ) -> Model:
     """Opens a `.hostler` bundle, anyone's `.mlirbc` or `.mlir`, or an `Artifact`, to be called.
 
-    `weights` replaces some weights, from a mapping or a safetensors file. The other options are
-    those of `jit`. A model can also be called within a traced function.
+    `weights` replaces some weights, from a mapping or a safetensors file. On a `mesh`, arrays are
+    split as the artifact says, and each process reads only its own blocks of the weights. The other
+    options are those of `jit`. A model can also be called within a traced function.
     """
     options = Options(kernels)
     check_target(device, mesh)
+    if isinstance(device, Mesh | NamedSharding):
+        raise ArgumentError("device is one device", "for several, pass mesh=")
     replacements = {} if weights is None else artifact.read_weights(weights)
 
-    def place(name: str, array: Any) -> Array:
+    def place(name: str, array: Any, where: PlaceLike = device) -> Array:
         share = name not in replacements or not isinstance(weights, Mapping)
         if name in replacements:
             artifact.check_replacement(name, replacements[name], {name: array})
             array = values.host_array(replacements[name])
-        placed = Placed(TensorType(array.shape, array.dtype), devices.resolve(device), False)
+        placed = Placed(TensorType(array.shape, array.dtype), resolve_place(where), bool(mesh))
+        if isinstance(array, Stored):
+            return Array(buffers.from_reader(array.read, placed), placed)
         return Array(buffers.to_device(np.asarray(array), placed, share), placed)
 
-    if isinstance(source, Artifact):
+    if mesh is not None:
+        entries, held, _ = (
+            source._contents
+            if isinstance(source, Artifact)
+            else artifact.read_contents(source, lambda _, array: array, lazily=True)
+        )
+        splits = _splits_for(entries, mesh)
+        arrays = {
+            name: place(name, x, _weight_sharding(name, TensorType(x.shape, x.dtype), splits, mesh))
+            for name, x in held.items()
+        }
+    elif isinstance(source, Artifact):
         entries = source._contents.entries
         arrays = {name: place(name, array) for name, array in source.weights.items()}
     else:
@@ -370,6 +388,14 @@ def load(
         donated += [given] if isinstance(given, int | str) else given
     _check_donated(donated, entries)
     return Model(entries, arrays, mesh or (device and devices.resolve(device)), options, donated)
+
+
+def _splits_for(entries: Mapping[str, Entry], mesh: Mesh) -> dict[str, Split]:
+    """How the weights are split. Raises if an entry point names an axis that the mesh lacks."""
+    signatures = [entry.signature for entry in entries.values() if entry.signature]
+    for port in (port for s in signatures for port in (*s.inputs, *s.outputs)):
+        _on_mesh(port.sharding, mesh, port.type, repr(port.name))
+    return {name: split for s in signatures for name, split in s.weight_shardings}
 
 
 def _check_donated(donated: Sequence[int | str], entries: Mapping[str, Entry]) -> None:

@@ -56,6 +56,8 @@ def device_error(doing: str, error: Exception) -> DeviceError:
         return donated_error()
     if "RESOURCE_EXHAUSTED" in text or "Out of memory" in text:
         return DeviceError(f"the device ran out of memory while {doing}", text.splitlines()[0])
+    if "gloo" in text.lower():
+        return DeviceError(f"another process was lost while {doing}", *text.splitlines()[:1])
     return DeviceError(f"the device failed while {doing}", *text.splitlines()[:3])
 
 
@@ -78,7 +80,7 @@ def to_device(array: np.ndarray[Any, Any], placed: Placed, share: bool = False) 
     """A copy of the array. With `share`, which promises that it never changes, perhaps no copy."""
     device = placed.device
     if isinstance(device, NamedSharding):
-        blocks = local_blocks(device, placed.shape, lambda index: array[*index, ...])
+        blocks = local_blocks(device, placed.shape, lambda index: array[index] if index else array)
         return from_blocks(blocks, placed, share)
     try:
         return pjrt.put(array, placed, device._sharding, device._handle, share)
@@ -112,6 +114,13 @@ def from_blocks(blocks: Sequence[Any], placed: Placed, share: bool = False) -> B
     return pjrt.join(parts, placed, placed.for_jaxlib())
 
 
+def from_reader(read: Callable[[Index], Any], placed: Placed) -> Buffer:
+    """An array from the blocks that this process needs, which `read` gives for keeps."""
+    if isinstance(placed.device, NamedSharding):
+        return from_blocks(local_blocks(placed.device, placed.shape, read), placed, True)
+    return to_device(read(tuple(slice(0, size) for size in placed.shape)), placed, True)
+
+
 class Shard(NamedTuple):
     """`data` is `array[index]`, on `device`. `replica_id` counts the copies of that block."""
 
@@ -132,7 +141,9 @@ def shards_of(buffer: Buffer) -> list[Shard]:
     block = type.with_shape(place.shard_shape(type.shape))
     avals = [Placed(block, device, True) for device in local]
     parts = pjrt.blocks_of(buffer, avals, [device._sharding for device in local])
-    return [Shard(device, *layout[device], part) for device, part in zip(local, parts, strict=True)]
+    return [
+        Shard(d, layout[d][0], layout[d][1], part) for d, part in zip(local, parts, strict=True)
+    ]
 
 
 def is_readable(placed: Placed) -> bool:

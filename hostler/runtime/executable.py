@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 
 from hostler.ir.errors import CheckError, CompileError
@@ -45,8 +46,8 @@ class Executable:
             self.input_places = [device] * len(input_types)
             self.output_places = [device] * len(output_types)
         self._handlers = [
-            Placed(type, place, True).handler
-            for type, place in zip(output_types, self.output_places, strict=True)
+            placed.handler
+            for placed in map(Placed, output_types, self.output_places, itertools.repeat(True))
         ]
         self.run: Callable[[Sequence[Buffer]], list[Buffer]] = (
             pjrt.runner(self.loaded, self._handlers) if self._effects is None else self._run_checked

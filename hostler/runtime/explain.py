@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from hostler.runtime.collectives import Collective, collectives_in
 from hostler.runtime.executable import Executable
 
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%?([\w.\-]+) .*\{$")
@@ -32,7 +33,10 @@ class KernelChoice:
 
 @dataclass(frozen=True)
 class Explanation:
-    """Print it. `flops` is XLA's estimate, with one step of each loop and no vendor kernel."""
+    """Print it. `flops` is XLA's estimate, with one step of each loop and no vendor kernel.
+
+    On a mesh, the work, the memory and the collectives are those of each device.
+    """
 
     device: str
     kernels: tuple[KernelChoice, ...]
@@ -43,6 +47,7 @@ class Explanation:
     argument_bytes: int
     result_bytes: int
     temporary_bytes: int
+    collectives: tuple[Collective, ...] = ()
 
     def __str__(self) -> str:
         memory = (self.argument_bytes, self.result_bytes, self.temporary_bytes)
@@ -53,6 +58,10 @@ class Explanation:
             ("fusions", [f"{self.fused_ops} ops fused into {self.fusions} kernels"]),
             ("FLOPs", [f"{self.flops:,}, with one step of each loop and no vendor kernel"]),
             ("memory", ["{} arguments, {} results, {} temporary".format(*map(in_units, memory))]),
+            (
+                "traffic",
+                [f"{c.operation} ×{c.count}: {in_units(c.bytes)}" for c in self.collectives],
+            ),
         ]
         return "\n".join(
             f"{'' if number else label:9}{line}"
@@ -82,7 +91,7 @@ def _count_fusions(hlo: str) -> tuple[int, int]:
 
 def explain(executable: Executable) -> Explanation:
     loaded, device = executable.loaded, executable.device
-    memory = loaded.get_compiled_memory_stats()
+    hlo, memory = loaded.get_hlo_text(), loaded.get_compiled_memory_stats()
     kernels = tuple(
         KernelChoice(
             choice.site, tuple(map(str, choice.operands)), count, choice.kernel, choice.reason
@@ -93,9 +102,10 @@ def explain(executable: Executable) -> Explanation:
         f"{device} ({device.kind})",
         kernels,
         tuple(executable.tuning),
-        *_count_fusions(loaded.get_hlo_text()),
+        *_count_fusions(hlo),
         max(int(loaded.cost_analysis().get("flops", 0)), 0),
         memory.argument_size_in_bytes,
         memory.output_size_in_bytes,
         memory.temp_size_in_bytes,
+        collectives_in(hlo),
     )

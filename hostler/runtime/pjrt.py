@@ -50,6 +50,48 @@ def cpu_client(count: int | None = None, **cluster: Any) -> Client:
     return xla_client.make_cpu_client(num_devices=count, **cluster)
 
 
+# When one of XLA's limits on joining passes it ends the process, so the caller keeps its own.
+_NO_LIMIT = 10_000_000
+
+
+def coordinator(address: str, count: int, timeout: int, heartbeat_timeout: int) -> Any:
+    """Starts the service that processes find each other through. Times are in seconds."""
+    service = _jax.get_distributed_runtime_service(
+        address,
+        count,
+        heartbeat_timeout=heartbeat_timeout,
+        cluster_register_timeout=_NO_LIMIT,
+        shutdown_timeout=timeout,
+    )
+    return _kept_for_ever(service)
+
+
+def _kept_for_ever(held: Any) -> Any:
+    """Its destructor would wait for peers, and so hold up the exit of a process that has failed."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
+    return held
+
+
+def member(address: str, index: int, timeout: int, heartbeat_timeout: int) -> Any:
+    """A client of that service, which has yet to `connect()`.
+
+    When a peer is lost, XLA logs that and aborts. It takes a callback for this, but cannot call it.
+    """
+    client = _jax.get_distributed_runtime_client(
+        address,
+        index,
+        init_timeout=_NO_LIMIT,
+        shutdown_timeout=timeout,
+        heartbeat_timeout=heartbeat_timeout,
+        shutdown_on_destruction=False,
+    )
+    return _kept_for_ever(client)
+
+
+def gloo(member: Any, address: str) -> Any:
+    return _jax.make_gloo_tcp_collectives(member, hostname=address)
+
+
 class SingleDevice(_jax.SingleDeviceSharding):  # type: ignore[misc]
     """What jaxlib asks of a sharding, for an array that lies whole on one device."""
 

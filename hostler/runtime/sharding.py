@@ -135,7 +135,7 @@ def make_mesh(
     shape: Any = tuple(axis_shapes) if isinstance(axis_shapes, tuple | list) else (axis_shapes,)
     names = _axis_names(axis_names)
     if len(shape) != len(names) or not all(
-        isinstance(size, numbers.Integral) and size > 0 for size in shape
+        isinstance(size, numbers.Integral) and int(size) > 0 for size in shape
     ):
         raise ShapeError(f"a mesh needs a positive size for each of {names}, not {axis_shapes!r}")
     if devices is None:

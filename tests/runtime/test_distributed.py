@@ -1,0 +1,216 @@
+"""Real processes on this machine, which meet at a free port of 127.0.0.1 and talk over Gloo."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hostler as hl
+from hostler.runtime import distributed
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples" / "train_sharded.py"
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+@pytest.fixture
+def start(tmp_path):
+    started = []
+
+    def start(*arguments, **variables):
+        inherited = {n: text for n, text in os.environ.items() if not n.lower().endswith("_proxy")}
+        paths = os.pathsep.join([str(ROOT), str(EXAMPLE.parent), *sys.path])
+        own = {"HOSTLER_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths}
+        process = subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            env=inherited | own | variables,
+            cwd=tmp_path,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def finish(processes):
+    outputs = [process.communicate(timeout=240) for process in processes]
+    assert [process.returncode for process in processes] == [0] * len(processes), outputs
+    return [output for output, _ in outputs]
+
+
+def losses(output):
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) loss (\S+)", output)}
+
+
+def test_training_goes_on_from_the_checkpoint_after_a_process_is_killed(start):
+    def train(count, steps, strategy):
+        cluster = ["--address", free_address(), "--process-count", count, "--cpu-devices", 1]
+        options = ["--steps", steps, "--strategy", strategy, "--checkpoint", "saved"]
+        options += ["--heartbeat-timeout", 10]
+        return [start(EXAMPLE, *cluster, *options, "--process-id", i) for i in range(count)]
+
+    first, second = train(2, 10_000, "fully-sharded")
+    seen = ""
+    while 2 not in losses(seen):
+        line = first.stdout.readline()
+        assert line, first.stderr.read()
+        seen += line
+    second.kill()
+    assert first.wait(timeout=30) != 0
+    before = losses(seen + first.stdout.read())
+    assert re.search(
+        "another process was lost|peers could not|Terminating process", first.stderr.read()
+    )
+
+    steps = max(before) + 5
+    after = losses(finish(train(4, steps, "both"))[0])
+    # The kill may come between a save and its line.
+    assert min(after) in (max(before) + 1, max(before) + 2) and max(after) == steps - 1
+    alone = losses(finish([start(EXAMPLE, "--steps", steps, "--cpu-devices", 1)])[0])
+    assert before | after == pytest.approx({step: alone[step] for step in before | after}, 1e-4)
+
+
+GRADIENTS = """
+import sys
+import numpy as np, hostler as hl, train_sharded as gpt
+from hostler import P
+
+hl.distributed.initialize(local_address="127.0.0.1")
+count, rank = hl.distributed.process_count(), hl.distributed.process_index()
+assert len(hl.devices()) == count and hl.local_devices() == [hl.devices()[rank]]
+
+config, rng = gpt.Config(layers=1), np.random.default_rng(0)
+weights = gpt.make_weights(config, lambda _, shape: rng.normal(0, 0.05, shape).astype("f4"))
+inputs = (weights, gpt.batch(config, 0))
+function = hl.value_and_grad(lambda w, x: gpt.loss_of(config, w, x, hl.random.key(1)))
+expected = hl.tree.leaves(hl.jit(function)(*inputs)) if rank == 0 else []
+for strategy in ("data-parallel", "fully-sharded", "tensor-parallel"):
+    mesh, specs = gpt.make_mesh(strategy, hl.devices()), gpt.weight_specs(strategy)
+    step = hl.jit(function, mesh=mesh, in_shardings=(specs, P("data")), out_shardings=P())
+    for x, y in zip(map(np.asarray, hl.tree.leaves(step(*inputs))), map(np.asarray, expected)):
+        print("error", np.abs(x - y).max() / np.abs(y).max())
+
+mesh = hl.make_mesh(count, "data")
+w = hl.load(f"whole_for_{rank}.hostler", mesh=mesh).weights["w"]
+try:
+    np.asarray(w)
+except hl.DeviceError as error:
+    print(error)
+assert (np.asarray(hl.device_put(w, mesh)).ravel() == np.arange(w.size)).all()
+assert "jax" not in sys.modules
+"""
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_processes_match_one_device_and_read_only_their_own_weights(count, start, tmp_path):
+    w = np.arange(2**19, dtype=np.float32).reshape(-1, 64)
+    hl.export(lambda x: w @ x, "f32[64]", weight_shardings={"w": hl.P("data")}).save(
+        tmp_path / "m.hostler"
+    )
+    for rank in range(count):
+        # A process that read the rows of another would find them damaged.
+        data = bytearray((tmp_path / "m.hostler").read_bytes())
+        for other in set(range(count)) - {rank}:
+            data[data.index(w[(2 * other + 1) * len(w) // (2 * count)].tobytes())] ^= 1
+        (tmp_path / f"whole_for_{rank}.hostler").write_bytes(data)
+    host, port = free_address().split(":")
+    launcher = {"MASTER_ADDR": host, "MASTER_PORT": port, "WORLD_SIZE": str(count)}
+    outputs = finish([start("-c", GRADIENTS, RANK=str(i), **launcher) for i in range(count)])
+    errors = [float(text) for text in re.findall(r"error (\S+)", outputs[0])]
+    print(f"the largest relative error is {max(errors):.1e}")
+    assert len(errors) == 3 * 10 and all(error < 1e-5 for error in errors)
+    assert all("are in other processes" in output for output in outputs)
+
+
+def joining(address, rank, then="", **limits):
+    call = f"hl.distributed.initialize({address!r}, 2, {rank}, **{limits})"
+    return "-c", f"import time, hostler as hl; {call}; {then}"
+
+
+def test_a_peer_that_never_arrives_is_an_error(start):
+    for process in [start(*joining(free_address(), rank, timeout=1)) for rank in (0, 1)]:
+        _, message = process.communicate(timeout=30)
+        assert process.returncode == 1
+        assert re.search(r"DeviceError: the 2 processes did not all reach \S+ within 1 s", message)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_an_idle_process_stops_when_its_peer_is_killed(victim, start):
+    address, idle = free_address(), "print('joined', flush=True); time.sleep(300)"
+    pair = [start(*joining(address, rank, idle, heartbeat_timeout=3)) for rank in (0, 1)]
+    assert [process.stdout.readline() for process in pair] == ["joined\n"] * 2
+    if sys.platform == "linux":
+        # 127.0.0.1 as the kernel lists it, alone and within IPv6. State 0A is listening.
+        tables = (Path("/proc/net", name) for name in ("tcp", "tcp6"))
+        listed = "".join(table.read_text() for table in tables if table.exists())
+        port = f"{int(address.split(':')[1]):04X}"
+        hosts = set(re.findall(rf"(\w+):{port} \w+:0000 0A", listed))
+        assert hosts and hosts <= {"0100007F", "0000000000000000FFFF00000100007F"}
+    pair[victim].kill()
+    killed = time.monotonic()
+    _, message = pair[1 - victim].communicate(timeout=60)
+    assert pair[1 - victim].returncode != 0 and time.monotonic() - killed < 20
+    assert "Terminating process" in message
+
+
+def test_a_port_that_is_taken_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+        with pytest.raises(hl.DeviceError, match=f"cannot listen on {address}"):
+            distributed._addresses(address, listens=True)
+
+
+@pytest.mark.parametrize(
+    ("variables", "role"),
+    [
+        ("MASTER_ADDR=a MASTER_PORT=7 WORLD_SIZE=4 RANK=3 LOCAL_RANK=1", ("a:7", 4, 3, 1)),
+        ("MASTER_ADDR=::1 MASTER_PORT=7 TORCHELASTIC_USE_AGENT_STORE=True", ("[::1]:8",)),
+        (
+            "SLURM_STEP_NODELIST=n[03-06,09],m SLURM_JOB_ID=31234 SLURM_NTASKS=8 SLURM_PROCID=5",
+            ("n03:21234", 8, 5),
+        ),
+        ("", ()),
+    ],
+)
+def test_launchers_variables_are_read(variables, role):
+    given = dict(pair.split("=") for pair in variables.split())
+    assert distributed._from_launcher(given) == distributed._Role(*role)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("127.0.0.1", 2, 0), "host:port"),
+        (("127.0.0.1:70000", 2, 0), "host:port"),
+        (("127.0.0.1", 2, 2), "process_id is a whole number from 0 to 1"),
+        (("127.0.0.1", 0, 0), "process_count"),
+        ((None, 2, 0), "needs address"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message, monkeypatch):
+    monkeypatch.setattr(distributed.devices, "any_started", lambda: False)
+    monkeypatch.setattr(distributed, "_from_launcher", lambda _: distributed._Role())
+    with pytest.raises(hl.ArgumentError, match=message):
+        hl.distributed.initialize(*arguments)
+
+
+def test_initialize_comes_before_any_device():
+    hl.devices()
+    with pytest.raises(hl.DeviceError, match="before any array or device"):
+        hl.distributed.initialize(free_address(), 1, 0)
