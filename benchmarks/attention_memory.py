@@ -15,6 +15,7 @@ import time
 import numpy as np
 
 import hostler as hl
+from hostler.transforms import patterns
 
 WIDTH = 64
 
@@ -36,6 +37,9 @@ def peak_mib():
 
 
 def measure(attend, causal, options):
+    # Or the compiler would recognize the plain formula, and run it in blocks too.
+    patterns.PATTERNS.clear()
+
     def gradients(q, k, v, cotangent):
         return hl.vjp(lambda *xs: attend(*xs, causal), q, k, v)[1](cotangent)
 

@@ -6,6 +6,7 @@ import pytest
 import hostler as hl
 from hostler import nn
 from hostler.ir import ops
+from hostler.transforms import patterns
 from hostler.transforms.expand import prepare
 from hostler.transforms.simplify import simplify
 
@@ -42,7 +43,10 @@ def test_the_gradient_of_long_attention_needs_under_a_quarter_of_one_matrix_of_s
     assert 0 < model.explain(q, q, q).temporary_bytes < 8192 * 8192 * 4 / 4
 
 
-def test_a_symbolic_sequence_runs_in_blocks_that_do_not_divide_it(rng):
+def test_a_symbolic_sequence_runs_in_blocks_that_do_not_divide_it(rng, monkeypatch):
+    # The plain formula must not be recognized as attention.
+    monkeypatch.setattr(patterns.core, "PATTERNS", [])
+
     def plain(q, k, v):
         scores = hl.einsum("bshd,bthd->bhst", q, k) / 2
         seen = hl.arange(q.shape[1])[:, None] >= hl.arange(q.shape[1])
