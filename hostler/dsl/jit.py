@@ -111,6 +111,8 @@ class Jitted:
         self._has_static = bool(static)
         self._traces: dict[Hashable, Traced] = {}
         self._launchers: dict[Hashable, Launcher] = {}
+        # For calls that hold no tree, whose structure is slow to compare.
+        self._by_places: dict[Hashable, Callable[[list[Any]], Any]] = {}
         self._compiling = threading.RLock()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -122,12 +124,17 @@ class Jitted:
                 return self._add_call(_Call(self, args, kwargs))
             if not self._has_static:
                 # The common call, with arrays that are on the device already, does only this.
+                places = tuple([x._placed if type(x) is Array else None for x in args])
+                if not kwargs and (run := self._by_places.get(places)):
+                    return run([x._data for x in args])
                 try:
                     leaves, structure = trees.flatten_quickly((args, kwargs))
                     launcher = self._launchers[structure, *[x._placed for x in leaves]]
                 except Exception:
                     pass  # The long way finds out what else it is, and says what is wrong.
                 else:
+                    if not kwargs and None not in places:
+                        self._by_places[places] = launcher.__call__
                     return launcher([x._data for x in leaves])
             launcher, held = self._launcher(_Call(self, args, kwargs))
             return launcher(held)

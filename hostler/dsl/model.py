@@ -96,12 +96,18 @@ class EntryPoint:
             if state.builder is not None:
                 return self._add_call(args, kwargs)
             # The common call, with arrays that are on the device already, does only this.
+            places = tuple([x._placed if type(x) is Array else None for x in args])
+            if not kwargs and (run := self._runs.get(places)):
+                return run([x._data for x in args])
             leaves, structure = trees.flatten_quickly((args, kwargs))
             try:
                 run = self._runs[structure, *[x._placed for x in leaves]]
             except (AttributeError, KeyError):
                 pass
             else:
+                if not kwargs and None not in places:
+                    with self._compiling:
+                        _remember(self._runs, places, run)
                 return run([x._data for x in leaves])
             leaves, structure = trees.flatten((args, kwargs))
             described = [describe_argument(leaf) for leaf in leaves]

@@ -100,6 +100,10 @@ def operation(function: Callable[P, Any]) -> Callable[P, Any]:
     operands = {n: a.startswith("ArrayLike") for n, a in annotations.items() if "ArrayLike" in a}
 
     def run_eagerly(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # The common call, with only arrays that are on a device, is known by their places.
+        places = (function, *[x._placed if type(x) is Array else None for x in args])
+        if not kwargs and (launcher := _eager.get(places)):
+            return launcher([x._data for x in args])
         names = [*positional, *[variadic] * (len(args) - len(positional))]
         given: dict[Any, Any] = dict(enumerate(args))
         given.update(kwargs)
@@ -114,7 +118,8 @@ def operation(function: Callable[P, Any]) -> Callable[P, Any]:
         leaves, structure = trees.flatten(dynamic)
         described = [describe_argument(leaf) for leaf in leaves]
         sources = [source for source, _ in described]
-        key = (function, tuple(slots), tuple(static), structure, *sources)
+        is_common = not (kwargs or static or None in places)
+        key = places if is_common else (function, tuple(slots), tuple(static), structure, *sources)
         launcher = _eager.get(key)
         if launcher is None:
 

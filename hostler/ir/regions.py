@@ -113,12 +113,12 @@ def sort(
 def better_of(first: Values, second: Values, largest: bool) -> Values:
     """Of two (element, index) pairs, the larger or the smaller, or else the earlier. NaN wins."""
     (a, a_index), (b, b_index) = first, second
-    wins, ties = a > b if largest else a < b, build.equal(a, b)
+    a_is_best, b_is_best = (a >= b, b >= a) if largest else (a <= b, b <= a)
     if a.dtype in dtypes.FLOAT:
-        wins = wins | (build.is_nan(a) & ~build.is_nan(b))
-        ties = ties | (build.is_nan(a) & build.is_nan(b))
-    keep = wins | (ties & (a_index < b_index))
-    return [build.select(keep, a, b), build.select(keep, a_index, b_index)]
+        a_is_best, b_is_best = a_is_best | build.is_nan(a), b_is_best | build.is_nan(b)
+    keep = a_is_best & (~b_is_best | (a_index < b_index))
+    # Either of two equal elements will do, so the next step need not wait for the index.
+    return [build.select(a_is_best, a, b), build.select(keep, a_index, b_index)]
 
 
 def arg_extreme(x: Value, axis: int, largest: bool) -> Value:

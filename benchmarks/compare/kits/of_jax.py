@@ -84,7 +84,7 @@ class Kit:
         return jnp.sort(x)
 
     def cholesky(self, a):
-        return jnp.linalg.cholesky(a, symmetrize_input=False)
+        return jnp.linalg.cholesky(a)
 
     def relu(self, x):
         return jax.nn.relu(x)
