@@ -53,6 +53,9 @@ class Kit:
     def value_and_grad(self, function):
         return jax.value_and_grad(function)
 
+    def vjp(self, function):
+        return lambda inputs, cotangent: jax.vjp(function, *inputs)[1](cotangent)
+
     def adamw(self, loss, rate):
         def start(weights):
             mean, square = (jax.tree.map(jnp.zeros_like, weights) for _ in range(2))

@@ -77,6 +77,13 @@ class Kit:
 
         return both
 
+    def vjp(self, function):
+        def pull(inputs, cotangent):
+            inputs = [x.detach().requires_grad_() for x in inputs]
+            return torch.autograd.grad(function(*inputs), inputs, cotangent)
+
+        return pull
+
     def adamw(self, loss, rate):
         def start(weights):
             leaves = [w.requires_grad_() for w in pytree.tree_leaves(weights)]

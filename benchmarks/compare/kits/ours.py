@@ -52,6 +52,9 @@ class Kit:
     def value_and_grad(self, function):
         return hl.value_and_grad(function)
 
+    def vjp(self, function):
+        return lambda inputs, cotangent: hl.vjp(function, *inputs)[1](cotangent)
+
     def adamw(self, loss, rate):
         optimizer = hl.optim.adamw(rate, weight_decay=0.01)
 

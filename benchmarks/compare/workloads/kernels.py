@@ -13,8 +13,7 @@ def attention(kit, quick, gradient):
     *qkv, cotangent = (draw(*shape, dtype=bfloat16) for _ in range(4))
     if not gradient:
         return Program(kit.region(lambda q, k, v: [kit.attention(q, k, v)]), tuple(qkv))
-    both = kit.value_and_grad(kit.region(lambda qkv, c: (kit.attention(*qkv) * c).sum()))
-    return Program(lambda qkv, c: both(qkv, c)[1], (qkv, cotangent))
+    return Program(kit.vjp(kit.region(lambda q, k, v: kit.attention(q, k, v))), (qkv, cotangent))
 
 
 def linear_gelu(kit, quick):

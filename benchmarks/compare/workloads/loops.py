@@ -10,18 +10,15 @@ def elman(kit, quick):
     xp, draw = kit.xp, normals()
     cell = kit.region(lambda gate, hidden, w, b: xp.tanh(gate + hidden @ w.T + b))
 
-    def loss(inputs, cotangent):
-        gates, w, b = inputs
-
+    def states(gates, w, b):
         def step(hidden, gate):
             hidden = cell(gate, hidden, w, b)
             return hidden, hidden
 
-        return (kit.scan(step, xp.zeros_like(cotangent[0]), gates)[1] * cotangent).sum()
+        return kit.scan(step, xp.zeros_like(gates[0]), gates)[1]
 
     inputs = [draw(steps, batch, width), draw(width, width, scale=width**-0.5), draw(width)]
-    both = kit.value_and_grad(loss)
-    return Program(lambda *given: both(*given)[1], (inputs, draw(steps, batch, width)))
+    return Program(kit.vjp(states), (inputs, draw(steps, batch, width)))
 
 
 def until_small(kit, quick):

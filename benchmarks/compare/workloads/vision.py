@@ -12,9 +12,8 @@ def _images(kit, x):
 def max_pool_gradient(kit, quick):
     batch, channels, size = (2, 3, 8) if quick else (32, 64, 56)
     draw = normals()
-    both = kit.value_and_grad(kit.region(lambda x, c: (kit.max_pool(x, 2, 2, 0) * c).sum()))
-    arguments = draw(batch, channels, size, size), draw(batch, channels, size // 2, size // 2)
-    return Program(lambda x, c: [both(x, c)[1]], arguments)
+    arguments = [draw(batch, channels, size, size)], draw(batch, channels, size // 2, size // 2)
+    return Program(kit.vjp(kit.region(lambda x: kit.max_pool(x, 2, 2, 0))), arguments)
 
 
 def resnet18(kit, quick):
