@@ -91,7 +91,8 @@ def _scaled(site: Site, a: Value) -> tuple[Value, Value]:
     """The matrices over a scale, and that scale. Unlike LAPACK, cuSOLVER lets squares overflow."""
     if site.device.platform == "cpu":
         return a, build.full((1,) * a.rank, 1, dtypes.real_part(a.dtype))
-    scale = matrices.largest_magnitude(a, [-2, -1])
+    largest = build.reduce_max(build.absolute(a), [-2, -1], keepdims=True)
+    scale = build.select(largest <= 0, 1, largest)
     return a / matrices.like(scale, a), scale
 
 
