@@ -7,6 +7,7 @@ the check is against hostler's forward mode.
 """
 
 import multiprocessing
+import os
 import resource
 import statistics
 import time
@@ -50,6 +51,8 @@ def measure(steps):
 
 
 if __name__ == "__main__":
+    # Every process compiles, so that their peaks compare.
+    os.environ["HOSTLER_CACHE_MB"] = "0"
     print("   steps  forward ms  gradient ms  ratio  temporary bytes  process peak MiB")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for row in pool.imap(measure, STEPS):

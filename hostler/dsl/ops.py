@@ -21,6 +21,18 @@ from hostler.ir.graph import Value
 from hostler.ir.types import TensorType
 from hostler.runtime.devices import DeviceLike
 
+__all__ = [
+    "abs", "acos", "acosh", "add", "and_", "asin", "asinh", "atan", "atan2", "atanh", "bitcast",
+    "broadcast", "call", "ceil", "cholesky", "complex", "concat", "convert", "cos", "cosh", "div",
+    "dot_general", "dynamic_slice", "dynamic_update_slice", "eq", "erf", "erf_inv", "erfc", "exp",
+    "expm1", "floor", "gather", "ge", "gt", "highest", "imag", "iota", "is_finite", "le", "literal",
+    "log", "log1p", "logistic", "lowest", "lt", "map", "max", "min", "mul", "ne", "neg", "not_",
+    "or_", "pad", "pow", "real", "reduce", "rem", "reshape", "reverse", "rng", "round", "rsqrt",
+    "scatter", "select", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign",
+    "sin", "sinh", "slice", "sort", "sqrt", "square", "sub", "tan", "tanh", "transpose",
+    "triangular_solve", "xor",
+]  # fmt: skip
+
 Axes = Sequence[int]
 Sizes = Sequence[Any]
 

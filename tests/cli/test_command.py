@@ -94,6 +94,12 @@ def test_a_name_in_a_file_cannot_drive_the_terminal(hostler):
     assert "held.\\x1b[2J" in hostler("inspect odd.hostler")
 
 
+def test_explain_gives_the_memory_of_a_call(hostler):
+    sizes = [json.loads(hostler(f"explain m.hostler --size batch={n} --json")) for n in (2, 200)]
+    assert 0 < sizes[0]["argument_bytes"] < sizes[1]["argument_bytes"]
+    assert "ops fused into" in hostler("explain m.hostler --size batch=2")
+
+
 def test_bench_and_devices(hostler):
     figures = json.loads(hostler("bench m.hostler --size batch=2 --seconds 0 --json"))
     assert figures["calls"] == 3 and figures["device"] == str(hl.devices()[0])
