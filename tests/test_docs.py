@@ -1,6 +1,8 @@
 """Runs the Python blocks of each page. The blocks of one page share a namespace and a folder."""
 
+import os
 import re
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -23,6 +25,12 @@ def test_the_python_blocks_run(page, tmp_path, monkeypatch):
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
     text = page.read_text("utf-8")
+    code = "\n".join(BLOCK.findall(text))
+    if "set_cpu_device_count" in code:
+        # That call must be the first of its process.
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+        subprocess.run([sys.executable, "-c", code], env=variables, check=True)
+        return
     for block in BLOCK.finditer(text):
         lines_before = "\n" * text.count("\n", 0, block.start(1))
         exec(compile(lines_before + block[1], str(page), "exec"), vars(module))

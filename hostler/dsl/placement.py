@@ -44,8 +44,8 @@ def meshes_in(graph: Graph) -> list[Mesh]:
     """Those that the function's constraints name."""
     if ops.ShardingConstraint not in graph.op_classes:
         return []
-    found = (node.op for node in graph.walk())
-    return [op.mesh for op in found if isinstance(op, ops.ShardingConstraint) and op.mesh]
+    held = (node.op.mesh for node in graph.walk() if isinstance(node.op, ops.ShardingConstraint))
+    return [mesh for mesh in held if isinstance(mesh, Mesh)]
 
 
 def choose_target(

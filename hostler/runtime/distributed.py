@@ -25,8 +25,8 @@ class _Role(NamedTuple):
     """What a launcher says of this process. None where it says nothing."""
 
     address: str | None = None
-    count: int | None = None
-    index: int | None = None
+    size: int | None = None
+    position: int | None = None
     index_on_machine: int | None = None
 
 
@@ -164,8 +164,8 @@ def _addresses(address: str, listens: bool) -> tuple[str, str]:
     except (OSError, UnicodeError) as error:
         verb = "listen on" if listens else "find"
         raise DeviceError(f"cannot {verb} {address}: {error}") from None
-    host = where[0] if family == socket.AF_INET else f"[{where[0]}]"
-    return f"{host}:{where[1]}", own
+    host = str(where[0]) if family == socket.AF_INET else f"[{where[0]!s}]"
+    return f"{host}:{int(parts[3])}", own
 
 
 def _finishes(work: Callable[[], None], seconds: int) -> bool:

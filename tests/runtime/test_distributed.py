@@ -16,6 +16,7 @@ from hostler.runtime import distributed
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "train_sharded.py"
+QUICK_COMPILES = "--xla_backend_optimization_level=0"
 
 
 def free_address():
@@ -31,6 +32,7 @@ def start(tmp_path):
         inherited = {n: text for n, text in os.environ.items() if not n.lower().endswith("_proxy")}
         paths = os.pathsep.join([str(ROOT), str(EXAMPLE.parent), *sys.path])
         own = {"HOSTLER_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths}
+        own["XLA_FLAGS"] = QUICK_COMPILES
         process = subprocess.Popen(
             [sys.executable, *map(str, arguments)],
             env=inherited | own | variables,
