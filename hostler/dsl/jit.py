@@ -7,7 +7,7 @@ import functools
 import threading
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from hostler.dsl import placement, tracing, values
 from hostler.dsl.array import Array
@@ -23,9 +23,11 @@ from hostler.ir.errors import ArgumentError, Error, TraceError
 from hostler.ir.graph import Graph
 from hostler.runtime import trees
 from hostler.runtime.devices import DeviceLike
-from hostler.runtime.explain import Explanation, explain
 from hostler.runtime.sharding import Mesh, PlaceLike, check_target
 from hostler.runtime.specialize import Options
+
+if TYPE_CHECKING:
+    from hostler.runtime.explain import Explanation
 
 Numbers = int | Sequence[int]
 Names = str | Sequence[str]
@@ -145,6 +147,8 @@ class Jitted:
     @user_facing
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """The kernels, fusions, FLOPs and memory of a call with these arguments. Nothing is run."""
+        from hostler.runtime.explain import explain
+
         return explain(self._launcher(_Call(self, args, kwargs))[0].executable)
 
     def _trace(self, call: _Call, parameters: Sequence[Parameter]) -> Traced:

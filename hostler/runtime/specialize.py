@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hostler.compiler import mlir, mlir_types, modules, refine
 from hostler.ir.errors import ArgumentError
 from hostler.ir.types import TensorType
 from hostler.runtime import partition, pjrt
-from hostler.runtime.kernels.effects import HostEffects
-from hostler.runtime.kernels.swap import Swapper
-from hostler.runtime.kernels.table import Choice
 from hostler.runtime.sharding import Mesh, NamedSharding, Target
 from hostler.runtime.tuning import may_gain, tune
+
+if TYPE_CHECKING:
+    from hostler.runtime.kernels.effects import HostEffects
+    from hostler.runtime.kernels.table import Choice
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,9 @@ def specialize(
         pjrt.register_lapack()
     if not (options.symbolic or options.donated or has_sites or tunes or mesh):
         return Specialized(bytecode, {})
+    # The kernels load with the first program that may need them.
+    from hostler.runtime.kernels.swap import Swapper
+
     with mlir.context():
         module = mlir.deserialize(bytecode)
         if options.symbolic:

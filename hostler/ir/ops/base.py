@@ -25,8 +25,22 @@ _OpClass = TypeVar("_OpClass", bound="type[Op]")
 
 @dataclass_transform(frozen_default=True)
 def attributed(cls: _OpClass) -> _OpClass:
-    """Makes an op a frozen dataclass. It keeps the methods of `Op`, which halves the import."""
-    return dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)  # type: ignore[return-value]
+    """Makes an op a dataclass with the methods of `Op`. Its own would slow the import."""
+    dataclasses.dataclass(init=False, eq=False, repr=False)(cls)
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    defaults = {field.name: field.default for field in fields}
+    required = [field.name for field in fields if field.default is dataclasses.MISSING]
+
+    def initialize(self: Op, *args: Any, **kwargs: Any) -> None:
+        held = self.__dict__
+        held.update(defaults)
+        held.update(zip(defaults, args, strict=False), **kwargs)
+        is_short = len(args) < len(required) and not kwargs.keys() >= {*required[len(args) :]}
+        if is_short or len(args) + len(kwargs) > len(held) or len(held) > len(defaults):
+            raise TypeError(f"{cls.__name__} takes the attributes {', '.join(defaults)}")
+
+    cls.__init__ = initialize  # type: ignore[assignment, method-assign]
+    return cls
 
 
 class Op:
@@ -51,6 +65,9 @@ class Op:
     if TYPE_CHECKING:
         # Each op names its own operands.
         result_types: Callable[..., Types]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise dataclasses.FrozenInstanceError(f"an op cannot change its {name!r}")
 
     def __eq__(self, other: object) -> bool:
         return type(self) is type(other) and self.__dict__ == other.__dict__

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from hostler.compiler import mlir_types
 from hostler.compiler.lowering.scope import LOWERINGS, Scope
 from hostler.compiler.mlir import MlirValue, stablehlo
@@ -15,7 +13,6 @@ from hostler.runtime.kernels.table import Site, kernel
 _QUIET_NAN, _INFINITY = 0x7FC00000, 0x7F800000
 
 
-@dataclass(frozen=True)
 class _XlaTopK(ops.TopK, abstract=True):
     """Orders floats by their bits, so -0.0 is below 0.0, and a NaN goes by its sign."""
 
