@@ -106,6 +106,18 @@ def check_constraints_hold_through_grad_vmap_and_loops():
     assert hl.jit(squared)(A).device is hl.devices()[0]
 
 
+def check_one_function_follows_each_mesh_that_its_constraints_name():
+    for sharding in (on("data"), on("data", mesh=hl.make_mesh(2, "data"))):
+
+        def step(x, _, sharding=sharding):
+            return hl.with_sharding_constraint(x * 2, sharding), None
+
+        doubled = hl.jit(lambda x, step=step: hl.scan(step, x, None, length=3)[0].sum())
+        gradient = hl.jit(hl.vmap(hl.grad(doubled)))(A)
+        assert gradient.sharding.mesh is sharding.mesh
+        same(gradient, np.full_like(A, 8))
+
+
 def check_a_donated_array_gives_each_block_to_the_result():
     def addresses(x):
         return [np.from_dlpack(shard.data).ctypes.data for shard in x.addressable_shards]
