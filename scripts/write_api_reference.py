@@ -71,7 +71,8 @@ def page():
     lines = [
         "# API reference",
         "",
-        "`import hostler as hl`. `help()` on a name gives its details. What is not listed here is internal.",
+        "`import hostler as hl`. `help()` on a name gives its details. "
+        "What is not listed here is internal.",
         "",
     ]
     lines += section("hl", public(hl))

@@ -95,7 +95,7 @@ def test_a_name_in_a_file_cannot_drive_the_terminal(hostler):
 
 
 def test_explain_gives_the_memory_of_a_call(hostler):
-    sizes = [json.loads(hostler(f"explain m.hostler --size batch={n} --json")) for n in (2, 200)]
+    sizes = [json.loads(hostler(f"explain m.hostler --size batch={n} --json")) for n in (2, 60)]
     assert 0 < sizes[0]["argument_bytes"] < sizes[1]["argument_bytes"]
     assert "ops fused into" in hostler("explain m.hostler --size batch=2")
 
