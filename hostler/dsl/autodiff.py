@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from hostler.dsl import tracing, values
 from hostler.dsl.array import Array
@@ -42,8 +44,8 @@ class _Problem:
         has_aux: bool,
         allow_int: bool = False,
     ) -> None:
-        numbers = _positions(name, argnums, len(args))
-        self.single = isinstance(argnums, int)
+        numbers = positions(name, argnums, len(args))
+        self.single = not isinstance(argnums, Iterable)
         leaves, self.argument_tree = tracing.flatten_arrays(
             tuple(args[n] for n in numbers), f"an argument of {name}"
         )
@@ -97,14 +99,15 @@ class _Problem:
         return ys + or_zeros(found[: len(self.primals)], self.primals)
 
 
-def _positions(name: str, argnums: Numbers, count: int) -> list[int]:
-    listed = [argnums] if isinstance(argnums, int) else list(argnums)
-    for number in listed:
-        if not isinstance(number, int) or not -count <= number < count:
-            raise ArgumentError(f"{name} has argnums {argnums}, but {count} positional arguments")
+def positions(name: str, argnums: Numbers, count: int, option: str = "argnums") -> list[int]:
+    """The argument numbers that `option` lists, as non-negative ints."""
+    given = argnums if isinstance(argnums, Iterable) else [argnums]
+    listed = [values.to_int(number, f"each of {option}") for number in given]
+    if not all(-count <= number < count for number in listed):
+        raise ArgumentError(f"{name} has {option} {argnums}, but {count} positional arguments")
     numbers = [number % count for number in listed]
     if len(set(numbers)) != len(numbers):
-        raise ArgumentError(f"{name} has an argument twice in argnums {argnums}")
+        raise ArgumentError(f"{name} has an argument twice in {option} {argnums}")
     return numbers
 
 
@@ -328,10 +331,17 @@ def hessian(
 def stop_gradient(x: Any) -> Any:
     """A tree with the same values, and a derivative of zero."""
     if state.builder is None:
-        return x
+        return trees.map_leaves(detached, x)
 
     def stop(leaf: Any) -> Any:
         traced = isinstance(leaf, Array) and leaf._placed is None
         return type(leaf)(build.stop_gradient(leaf._data)) if traced else leaf
 
     return trees.map_leaves(stop, x)
+
+
+def detached(leaf: Any) -> Any:
+    """The same values in a leaf of its own: assigning to one leaves the other as it is."""
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
+    return Array(leaf._data, leaf._placed) if type(leaf) is Array else leaf

@@ -6,16 +6,17 @@ import contextlib
 import functools
 import inspect
 import types
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from hostler.dsl import tracing, values
 from hostler.dsl.array import Array, WeakScalar
-from hostler.dsl.autodiff import matching
+from hostler.dsl.autodiff import Numbers, detached, matching, positions
 from hostler.dsl.staging import user_facing
 from hostler.ir import build, ops
-from hostler.ir.builder import Builder, current, state
-from hostler.ir.errors import DTypeError, ShapeError
+from hostler.ir.builder import Builder, Captured, current, state
+from hostler.ir.errors import ArgumentError, DTypeError, ShapeError
 from hostler.ir.graph import Graph, Value
 from hostler.runtime import trees
 from hostler.transforms.dependence import flagged
@@ -34,6 +35,19 @@ def _traced_arrays(holders: Sequence[Any]) -> list[Value]:
     return [value for value in held if current().can_see(value)]
 
 
+def _by_holder(captures: Sequence[Value]) -> dict[int, Value]:
+    """Lets a rule read the arrays that its function captured, as they were at the call."""
+    arrays = [value for value in captures if isinstance(value, Captured)]
+    versions = Counter(id(value.source) for value in arrays)
+    found: dict[int, Value] = {id(value.array): value for value in arrays}
+    return found | {id(value.source): value for value in arrays if versions[id(value.source)] == 1}
+
+
+def _own_arguments(args: Sequence[Any], fixed_numbers: Sequence[int]) -> list[Any]:
+    """For an eager call. As in a trace, the caller does not see what the function assigns."""
+    return [x if n in fixed_numbers else trees.map_leaves(detached, x) for n, x in enumerate(args)]
+
+
 class _Call:
     """One call of a wrapped function, whose arguments at `fixed_numbers` are passed as they are."""
 
@@ -44,8 +58,7 @@ class _Call:
         fixed_numbers: Sequence[int],
         rules: Sequence[Any] = (),
     ) -> None:
-        numbers = sorted({number % len(args) for number in fixed_numbers})
-        self.fixed = {number: args[number] for number in numbers}
+        self.fixed = {number: args[number] for number in sorted(fixed_numbers)}
         others = tuple(x for number, x in enumerate(args) if number not in self.fixed)
         leaves, self.tree = tracing.flatten_arrays(others, "an argument")
         self.arguments = [values.to_traced(leaf) for leaf in leaves]
@@ -74,6 +87,7 @@ class _Call:
             arrays = [tracing.new_input(p) for p in self.parameters] if with_arguments else []
             for value in self.traced.captures:
                 builder.alias(value, builder.input(value.type))
+            builder.notes.update(_by_holder(self.traced.captures))
             yield builder, arrays
 
     def like_outputs(self, tree: Any, role: str) -> list[Value]:
@@ -91,10 +105,18 @@ def _pair(result: Any, sentence: str) -> Any:
 
 
 class _Custom:
-    def __init__(self, fun: Function, nondiff_argnums: Sequence[int] = ()) -> None:
+    def __init__(
+        self, fun: Function, nondiff_argnums: Numbers = (), nondiff_argnames: Sequence[str] = ()
+    ) -> None:
+        tracing.check_callable(fun, f"the argument of {type(self).__name__}")
         functools.update_wrapper(self, fun, updated=())
         self._function = fun
-        self._fixed_numbers = tuple(nondiff_argnums)
+        self._fixed_numbers = nondiff_argnums
+        names = [nondiff_argnames] if isinstance(nondiff_argnames, str) else nondiff_argnames
+        declared = tracing.positional_names(fun)
+        if unknown := [name for name in names if name not in declared]:
+            raise ArgumentError(f"{tracing.function_name(fun)} has no parameter {unknown[0]!r}")
+        self._named_numbers = {declared.index(name) for name in names}
         self._rules: tuple[Function, ...] = ()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -105,12 +127,16 @@ class _Custom:
 
     @user_facing
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if state.builder is None:
-            return self._function(*args, **kwargs)
         bound = inspect.signature(self._function).bind(*args, **kwargs)
         bound.apply_defaults()
         function = functools.partial(self._function, **bound.kwargs)
-        call = _Call(function, bound.args, self._fixed_numbers, self._rules)
+        listed = positions(
+            type(self).__name__, self._fixed_numbers, len(bound.args), "nondiff_argnums"
+        )
+        numbers = list(self._named_numbers.union(listed))
+        if state.builder is None:
+            return function(*_own_arguments(bound.args, numbers))
+        call = _Call(function, bound.args, numbers, self._rules)
         return call.traced.call(self._op(call), call.arguments)
 
 
@@ -232,13 +258,14 @@ def checkpoint(
     Arguments at `static_argnums` may be any Python values. `prevent_cse` changes nothing: the
     second run is always kept apart from the first.
     """
-    numbers = [static_argnums] if isinstance(static_argnums, int) else static_argnums
+    tracing.check_callable(fun, "the argument of checkpoint")
 
     @functools.wraps(fun)
     @user_facing
     def wrapped(*args: Any, **kwargs: Any) -> Any:
+        numbers = positions("checkpoint", static_argnums, len(args), "static_argnums")
         if state.builder is None:
-            return fun(*args, **kwargs)
+            return fun(*_own_arguments(args, numbers), **kwargs)
         call = _Call(functools.partial(fun, **kwargs), args, numbers)
         return call.traced.call(ops.Checkpoint(call.traced.graph), call.arguments)
 

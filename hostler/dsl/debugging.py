@@ -69,6 +69,8 @@ def check(pred: ArrayLike, message: str = "a check failed", /, *args: Any, **kwa
 
     `message` is filled in as by `debug_print`. The program still runs to its end.
     """
+    if not isinstance(message, str):
+        raise ArgumentError(f"the message of check is a string, not a {type(message).__name__}")
     template, shown = (
         _template(message, args, kwargs) if args or kwargs else (_literally(message), [])
     )

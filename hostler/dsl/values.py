@@ -199,6 +199,8 @@ def capture(x: Any) -> Value:
     """The value that stands for a concrete array from outside the trace, as it is now."""
     notes = current().notes
     if notes.get(NO_CAPTURES):
+        if id(x) in notes:
+            return notes[id(x)]
         array = host_array(x)
         return build.constant(array, array.dtype)
     if isinstance(x, Array):

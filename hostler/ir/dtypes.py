@@ -84,6 +84,11 @@ def as_dtype(dtype: Any) -> DType:
     if isinstance(dtype, type) and dtype in DEFAULTS:
         return DEFAULTS[dtype]
     if isinstance(dtype, str) and (name := dtype.strip().lower()) in BY_NAME:
+        if name in ("i8", "u8"):
+            raise DTypeError(
+                f"the dtype {dtype!r} is ambiguous: 8 bits in a spec, and 8 bytes in NumPy",
+                f"write hl.{BY_NAME[name].name} or hl.{np.dtype(name).name}",
+            )
         return BY_NAME[name]
     try:
         found = np.dtype(dtype).newbyteorder("=") if dtype is not None else None

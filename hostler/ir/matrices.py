@@ -15,11 +15,13 @@ def epsilon(x: Value) -> float:
 
 def diagonal(a: Value) -> Value:
     """Of square matrices. A mask and a sum, which fuse where a gather would not."""
-    return build.reduce_sum(build.select(build.eye(*a.shape[-2:], dtypes.bool_), a, 0), -1)
+    return build.reduce_sum(
+        build.select(build.eye(a.shape[-2], a.shape[-1], dtypes.bool_), a, 0), -1
+    )
 
 
 def identity_like(a: Value) -> Value:
-    return build.broadcast_to(build.eye(*a.shape[-2:], a.dtype), a.shape)
+    return build.broadcast_to(build.eye(a.shape[-2], a.shape[-1], a.dtype), a.shape)
 
 
 def like(x: Value, other: Value) -> Value:

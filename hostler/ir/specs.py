@@ -37,7 +37,8 @@ def parse_type(text: str, bounds: Bounds | None = None) -> TensorType:
     parts = re.fullmatch(r"\s*(\w+)\s*(\[.*\])\s*", text[:MAX_SPEC_LENGTH], re.DOTALL)
     if parts is None or len(text) > MAX_SPEC_LENGTH:
         raise ParseError(f"{text[:80]!r} is not a type", "write f32[4,3], f32[batch,784] or i32[]")
-    return TensorType(parse_sizes(parts[2], bounds), dtypes.as_dtype(parts[1].lower()))
+    name = parts[1].lower()
+    return TensorType(parse_sizes(parts[2], bounds), dtypes.BY_NAME.get(name, name))
 
 
 def parse_size(text: str, bounds: Bounds | None = None) -> Size:

@@ -224,3 +224,26 @@ def test_a_system_that_does_not_fit_names_both_sizes():
         linalg.solve(np.eye(3), np.ones(4))
     with pytest.raises(hl.ShapeError, match="square"):
         linalg.det(np.ones((2, 3)))
+
+
+def test_the_norm_has_its_curvature_where_an_element_is_zero():
+    found = hl.hessian(hl.linalg.norm)(hl.asarray([0.0, 2.0]))
+    np.testing.assert_allclose(found, [[0.5, 0], [0, 0]], atol=1e-6)
+
+
+def test_the_norm_reaches_the_largest_floats():
+    x = np.array([3e38, 3e37], np.float32)
+    np.testing.assert_allclose(hl.linalg.norm(x), np.linalg.norm(x.astype(float)), rtol=1e-6)
+
+
+def test_the_rank_of_narrow_floats_allows_for_their_rounding_and_no_more(rng):
+    thin = rng.normal(size=(130, 3))
+    stack = hl.asarray(np.stack([np.eye(130), thin @ thin.T]), dtype=hl.bfloat16)
+    assert hl.linalg.matrix_rank(stack).tolist() == [130, 3]
+
+
+def test_tolerances_and_singular_conditions_are_numpys():
+    a = np.diag([4.0, 0.5, 0.01])
+    assert hl.linalg.matrix_rank(a, tol=0.2) == np.linalg.matrix_rank(a, tol=0.2)
+    np.testing.assert_allclose(hl.linalg.pinv(a, rcond=0.1), np.linalg.pinv(a, rcond=0.1))
+    assert hl.linalg.cond(0 * a) == np.linalg.cond(0 * a)

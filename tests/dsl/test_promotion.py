@@ -47,3 +47,18 @@ def test_kinds_and_python_scalars(a, b, result):
 def test_u64_with_a_signed_integer_is_refused():
     with pytest.raises(hl.DTypeError, match="u64 and i8"):
         join(hl.uint64, hl.int8)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("i8", hl.int8), ("u8", hl.uint8)])
+def test_a_name_that_numpy_reads_as_8_bytes_is_a_dtype_only_in_a_spec(name, dtype):
+    with pytest.raises(hl.DTypeError, match="ambiguous"):
+        hl.zeros(2, dtype=name)
+    assert hl.trace(lambda x: x, f"{name}[3]").input_types[0].dtype == dtype
+
+
+def test_arithmetic_on_a_loop_index_is_as_wide_as_pythons():
+    def step(i, _):
+        return hl.stack([zero + i * i * 1.0, zero + i * 0.1])
+
+    zero = np.float64(0)
+    assert hl.fori_loop(99_999, 100_000, step, np.zeros(2)).tolist() == [99_999**2, 99_999 * 0.1]

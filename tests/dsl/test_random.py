@@ -144,3 +144,9 @@ def test_fold_in_and_split_give_different_keys():
 def test_a_seed_in_place_of_a_key_says_how_to_make_one():
     with pytest.raises(hl.DTypeError, match=r"hl.random.key\(seed\)"):
         random.normal(0, (3,))
+
+
+def test_uniform_spans_bounds_whose_difference_overflows():
+    key = hl.random.key(0)
+    wide, plain = (hl.random.uniform(key, (50,), hl.float32, -top, top) for top in (3e38, 3.0))
+    np.testing.assert_allclose(np.asarray(wide) / 1e38, plain, atol=1e-5)

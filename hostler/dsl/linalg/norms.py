@@ -33,15 +33,22 @@ def _vector_norm(x: Value, axes: tuple[int, ...], order: float) -> Value:
         return build.reduce_sum(terms, axes, keepdims=True)
     # Scaling by the extreme keeps the powers from overflowing or vanishing.
     scale = _vector_norm(build.stop_gradient(sizes), axes, math.copysign(math.inf, order))
-    ordinary = (scale > 0) & (scale < 1 / float(ml_dtypes.finfo(scale.dtype).tiny))
-    ratios = sizes / build.select(ordinary, scale, 1)
-    powers = ratios * ratios if order == 2 else build.power(ratios, order)
+    # A division may multiply by the reciprocal, which must not vanish either.
+    largest = 0.5 / float(ml_dtypes.finfo(scale.dtype).tiny)
+    divisor = build.select((scale > 0) & build.is_finite(scale), build.minimum(scale, largest), 1)
+    if order == 2:
+        # The square is smooth where an element is 0, which a path through abs would hide.
+        parts = [build.real(x), build.imag(x)] if x.dtype in dtypes.COMPLEX else [x]
+        squares = [build.square(part / divisor) for part in parts]
+        powers = sum(squares[1:], squares[0])
+    else:
+        powers = build.power(sizes / divisor, order)
     total = build.reduce_sum(powers, axes, keepdims=True)
     # The zero vector gets the gradient 0, as it does in abs.
     zero = build.equal(scale, 0)
     total = build.select(zero, 1, total)
     root = build.sqrt(total) if order == 2 else build.power(total, 1 / order)
-    return build.select(zero, 0, build.select(ordinary, scale, 1) * root)
+    return build.select(zero, 0, divisor * root)
 
 
 @operation
@@ -100,15 +107,22 @@ def cond(x: ArrayLike, /, p: Any = None) -> Value | Array:
     """The condition number in the norm `p`, by default the ratio of the extreme singular values."""
     if p in (None, 2, -2):
         order = p or 2
-        return matrix_norm(x, ord=order) / matrix_norm(x, ord=-order)
+        above, below = (to_value(matrix_norm(x, ord=end)) for end in (order, -order))
+        # The zero matrix is singular, as any other whose smallest singular value is 0.
+        return build.select(build.equal(above, 0) & build.equal(below, 0), math.inf, above / below)
     return matrix_norm(x, ord=p) * matrix_norm(inv(x), ord=p)
 
 
 @operation
-def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Value:
-    """How many singular values exceed rtol times the largest. The default is max(m, n) * eps."""
+def matrix_rank(
+    x: ArrayLike, /, tol: ArrayLike | None = None, *, rtol: ArrayLike | None = None
+) -> Value:
+    """How many singular values exceed `tol`, or rtol (by default max(m, n) * eps) times the top."""
     a, dtype = as_matrices(x, "matrix_rank")
-    kept = significant(singular_values(a), a, dtype, rtol)
+    if tol is not None and rtol is not None:
+        raise ArgumentError("matrix_rank takes tol or rtol, and not both")
+    s = singular_values(a)
+    kept = significant(s, a, dtype, rtol) if tol is None else s > to_value(tol, s.dtype)[..., None]
     return build.reduce_sum(build.convert(kept, dtypes.int32), -1)
 
 

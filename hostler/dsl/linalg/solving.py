@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, NamedTuple
 
 from hostler.dsl.array import ArrayLike
@@ -13,7 +12,7 @@ from hostler.dsl.linalg.factorizations import (
     singular_values,
 )
 from hostler.dsl.staging import operation
-from hostler.dsl.values import promote, to_value
+from hostler.dsl.values import promote, to_int, to_value
 from hostler.ir import build, dims, dtypes, matrices, ops
 from hostler.ir.builder import describe_origins, emit, emit_all
 from hostler.ir.dtypes import DType
@@ -128,7 +127,7 @@ def slogdet(x: ArrayLike, /) -> SlogdetResult:
 def matrix_power(x: ArrayLike, n: int, /) -> Value:
     """x multiplied by itself n times. A negative n takes the inverse."""
     wide, dtype = as_matrices(x, "matrix_power", square=True)
-    power = operator.index(n)
+    power = to_int(n, "the power of matrix_power")
     base, result = narrowed(_inverse(wide), dtype) if power < 0 else to_value(x), None
     for bit in f"{abs(power):b}".lstrip("0"):
         result = (
@@ -141,7 +140,10 @@ def significant(s: Value, a: Value, dtype: DType, rtol: Any) -> Value:
     """Which singular values exceed rtol times the largest. By default rtol is max(m, n) * eps."""
     if rtol is None:
         longer = build.constant(dims.max_size(*a.shape[-2:]), s.dtype)
-        tolerance = longer * matrices.epsilon(build.constant(0, dtype))
+        # Narrow floats are rounded once, and factored in float32. With their own eps, the
+        # tolerance would reach 1 at 128 rows of bfloat16.
+        rounding = matrices.epsilon(build.constant(0, dtype))
+        tolerance = build.maximum(longer * matrices.epsilon(s), rounding)
     else:
         tolerance = to_value(rtol, s.dtype)[..., None]
     return s > tolerance * build.reduce_max(s, -1, keepdims=True)
@@ -156,10 +158,14 @@ def _truncated(a: Value, dtype: DType, rtol: Any) -> tuple[Value, Value, Value]:
 
 
 @operation
-def pinv(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Value:
-    """The pseudo-inverse, without the singular values up to rtol times the largest."""
+def pinv(
+    x: ArrayLike, /, rcond: ArrayLike | None = None, *, rtol: ArrayLike | None = None
+) -> Value:
+    """The pseudo-inverse, without the singular values up to rtol (or rcond) times the largest."""
     a, dtype = as_matrices(x, "pinv")
-    left, right, _ = _truncated(a, dtype, rtol)
+    if rcond is not None and rtol is not None:
+        raise ArgumentError("pinv takes rcond or rtol, and not both")
+    left, right, _ = _truncated(a, dtype, rtol if rcond is None else rcond)
     return narrowed(emit(ops.PseudoInverse(), a, left @ right), dtype)
 
 

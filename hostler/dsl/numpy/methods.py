@@ -73,6 +73,7 @@ _METHODS = {
     sorting: "argsort searchsorted",
     taking: "index_add index_select scatter_add take",
 }
+_GROWING = (elementwise.multiply, elementwise.pow, elementwise.bitwise_left_shift)
 _WIDEST = {int: dtypes.int64, float: dtypes.float64, complex: dtypes.complex128}
 
 
@@ -82,8 +83,10 @@ def _among_python_scalars(function: Function, *operands: Any) -> Array:
     inverts = function is elementwise.pow and type(operands[1]) is int and operands[1] < 0
     if function is elementwise.divide or inverts:
         kind = promotion.to_inexact(kind)
-    # A loop carries its scalars in 32 bits, and gains nothing from more.
-    narrow = all(x._data.dtype == x.dtype for x in operands if isinstance(x, WeakScalar))
+    # A loop carries its scalars in 32 bits. Only `i * i` or `i * 0.1` of its index needs more.
+    held = [x._data.dtype for x in operands if isinstance(x, WeakScalar)]
+    grows = kind is int and function in _GROWING
+    narrow = all(dtype == promotion.settle(kind) and not grows for dtype in held)
     dtype = promotion.settle(kind) if narrow else _WIDEST[kind]  # type: ignore[index]
     result: Array = function(*[values.to_value(x, dtype) for x in operands])
     return result if result.dtype == dtypes.bool_ else WeakScalar(result._data)

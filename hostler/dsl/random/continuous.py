@@ -74,7 +74,9 @@ def uniform(
     """Uniform on [minval, maxval). Rounding never reaches maxval, in any dtype."""
     result, wide = _float(dtype, "uniform", minval, maxval)
     low, high = broadcast_parameters(shape, wide, minval, maxval)
-    drawn = low + unit(as_key(key), low.shape, wide) * (high - low)
+    share, span = unit(as_key(key), low.shape, wide), high - low
+    # The span between two finite bounds may overflow.
+    drawn = select(build.is_finite(span), low + share * span, low * (1 - share) + high * share)
     top = _just_below(high, result)
     return build.convert(select((drawn > top) & (low < high), top, drawn), result)
 

@@ -181,12 +181,11 @@ def _svd(site: Site, a: Value) -> Values:
     ok, a = _finite(a)
     a, scale = _scaled(site, a)
     vectors, full = site.options["vectors"], site.options["full"] and site.options["vectors"]
-    routine, config = "gesdd", {"mode": _letter("A" if full else "NS"[vectors])}
+    routine = "gesdd"
+    config: dict[str, Any] = {"mode": _letter("A" if full else "NS"[vectors])}
     if site.device.platform == "gpu":
-        routine, config = (
-            "gesvd",
-            {"full_matrices": full, "compute_uv": vectors, "transposed": False},
-        )
+        routine = "gesvd"
+        config = {"full_matrices": full, "compute_uv": vectors, "transposed": False}
     results = [*ops.Svd(True, full).result_types(a.type), _status(a)]
     _, s, u, vh, status = _call(site, routine, [a], results, **config)
     return _nan_unless(

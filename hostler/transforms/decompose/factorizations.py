@@ -37,7 +37,7 @@ def for_each_matrix(op_class: type[ops.Op]) -> Callable[[Callable[..., Values]],
             if a.type.size == 0:
                 # All that an empty matrix has is a square, orthogonal factor of its longer side.
                 return [
-                    build.broadcast_to(build.eye(*t.shape[-2:], t.dtype), t.shape)
+                    build.broadcast_to(build.eye(t.shape[-2], t.shape[-1], t.dtype), t.shape)
                     if t.rank == a.rank
                     else build.zeros(t)
                     for t in types

@@ -115,7 +115,7 @@ def _determinant(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
     """The cofactors are det(a) a⁻ᵀ. They are continuous, so a zero pivot may be taken as tiny."""
     a, lu, order, odd = xs
     tiny = like(epsilon(lu) * largest_magnitude(lu, [-2, -1]), lu)
-    lu = select(build.eye(*a.shape[-2:], dtypes.bool_) & build.equal(lu, 0), tiny, lu)
+    lu = select(build.eye(a.shape[-2], a.shape[-1], dtypes.bool_) & build.equal(lu, 0), tiny, lu)
     inverse = emit(ops.LuSolve(transpose=True), a, lu, order, identity_like(a))
     cofactors = emit(op, a, lu, order, odd)[..., None, None] * inverse
     return [build.reduce_sum(cofactors * ts[0], [-2, -1])]
