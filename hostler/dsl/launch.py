@@ -14,6 +14,7 @@ import numpy as np
 from hostler.compiler.pipeline import compile_graph
 from hostler.dsl import placement, values
 from hostler.dsl.array import Array
+from hostler.dsl.int_formulas import int_at
 from hostler.dsl.placement import Wish
 from hostler.dsl.tracing import Parameter, Traced, Weak
 from hostler.ir.builder import Captured, closed_graph, escape_error
@@ -104,7 +105,7 @@ class Launcher:
         bound: Sequence[Buffer],
         result_tree: TreeDef,
         committed: bool,
-        int_uses: Sequence[tuple[int, Any, Any]] = (),
+        int_uses: Sequence[tuple[Any, Any, Any]] = (),
         graph: Graph | None = None,
     ) -> None:
         self.graph = graph
@@ -133,7 +134,7 @@ class Launcher:
         """Takes what `describe_argument` gives for each leaf. Returns the tree of results."""
         if self._transfers:
             for index, dtype, location in self._int_uses:
-                values.check_int_fits(held[index], dtype, location)
+                values.check_int_fits(int_at(index, held), dtype, location)
             for index, source, placed in self._transfers:
                 held[index] = _transfer(source, held[index], placed)
         held += self._bound

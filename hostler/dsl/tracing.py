@@ -12,6 +12,7 @@ import numpy as np
 
 from hostler.dsl import values
 from hostler.dsl.array import Array, WeakScalar
+from hostler.dsl.int_formulas import Formula, formula_of, int_at
 from hostler.ir import ops
 from hostler.ir.builder import Builder, Captured, current, emit_all
 from hostler.ir.dims import Dim
@@ -103,8 +104,9 @@ class Traced:
     graph: Graph
     captures: tuple[Value, ...]
     result_tree: TreeDef
-    # Each parameter that is a Python int, with a dtype that it must fit and the line that asks.
-    int_uses: tuple[tuple[int, DType, Location | None], ...]
+    # Each parameter that is a Python int, or formula of such, with a dtype that it must fit and
+    # the line that asks.
+    int_uses: tuple[tuple[int | Formula, DType, Location | None], ...]
 
     @property
     def is_self_contained(self) -> bool:
@@ -113,8 +115,8 @@ class Traced:
 
     def call(self, op: ops.Op, arguments: Sequence[Array]) -> Any:
         """Adds `op`, which runs this graph, to the current trace. Returns the tree of results."""
-        for index, dtype, location in self.int_uses:
-            values.note_int_use(arguments[index], dtype, location)
+        for use, dtype, location in self.int_uses:
+            values.note_int_use(int_at(use, arguments), dtype, location)
         results = emit_all(op, *(x._data for x in arguments), *map(_recapture, self.captures))
         return self.result_tree.unflatten(map(Array, results))
 
@@ -145,12 +147,13 @@ def trace(
         leaves, result_tree = flatten_arrays(function(*arrays), "the function's result")
         graph = builder.finish([values.to_value(leaf) for leaf in leaves])
     position = {value: index for index, value in enumerate(builder.inputs)}
-    int_uses = tuple(
-        (position[value], dtype, location)
-        for (value, dtype), location in builder.notes.get(values.INT_USES, {}).items()
-        if value in position
-    )
-    return Traced(graph, tuple(builder.captures), result_tree, int_uses)
+    int_uses = []
+    for (value, dtype), location in builder.notes.get(values.INT_USES, {}).items():
+        if value.owner is builder.mark:
+            use = position[value] if value in position else formula_of(value, position)
+            if use is not None:
+                int_uses.append((use, dtype, location))
+    return Traced(graph, tuple(builder.captures), result_tree, tuple(int_uses))
 
 
 def _may_take(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:

@@ -166,7 +166,7 @@ def note_int_use(x: Any, dtype: DType, location: Location | None = None) -> None
         known = value.array if isinstance(value, Captured) else build.splat_of(value)
         if known is not None:
             check_int_fits(int(known), dtype, location)
-        elif value.node is None:
+        else:
             current().notes.setdefault(INT_USES, {}).setdefault(
                 (value, dtype), location or user_location()
             )

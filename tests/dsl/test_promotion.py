@@ -62,3 +62,24 @@ def test_arithmetic_on_a_loop_index_is_as_wide_as_pythons():
 
     zero = np.float64(0)
     assert hl.fori_loop(99_999, 100_000, step, np.zeros(2)).tolist() == [99_999**2, 99_999 * 0.1]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda a, b: a * b + 1,
+        lambda a, b: hl.ones((), dtype=hl.int32) * (a * b),
+        lambda a, b: hl.jit(lambda c: c * c)(a + 1),
+        lambda a, b: -(2**b),
+        lambda a, b: a << b,
+    ],
+)
+def test_arithmetic_on_python_ints_that_outgrows_its_dtype_is_an_error(f):
+    compiled = hl.jit(f)
+    assert compiled(3, 5) == f(3, 5)
+    with pytest.raises(hl.IntegerRangeError):
+        compiled(2**20, 2**20)
+
+
+def test_python_ints_may_outgrow_int32_on_their_way_to_a_result():
+    assert hl.jit(lambda b: (b * b * 1.0, b * b % 7))(2**20) == (2**40, 2**40 % 7)
