@@ -154,7 +154,23 @@ def _scan(op: ops.Scan, *operands: Value) -> Values:
         )
         if isinstance(length, int) and (rest := length % width):
             state = steps(build.constant(length - rest, counter), state, rest)
-    return [*state[:count], *(build.slice_axis(y, 0, 0, length) for y in state[count:])]
+    stacks = [build.slice_axis(y, 0, 0, length) for y in state[count:]]
+    return [*state[:count], *_with_carries_stacked_once(op, carry, stacks)]
+
+
+def _with_carries_stacked_once(op: ops.Scan, first: Sequence[Value], stacks: Values) -> Values:
+    """A gradient stacks a carry as each step gets it, which is a shift of how each step left it."""
+    if not dims.always_at_most(1, op.length):
+        return stacks
+    rows = op.body.outputs[op.carry_count :]
+    by_row, shifted = dict(zip(rows, stacks, strict=True)), {}
+    for start, given, left in zip(first, op.body.inputs, op.body.outputs, strict=False):
+        if given in by_row and left in by_row:
+            rest = by_row[left][1:] if op.reverse else by_row[left][: op.length - 1]
+            shifted[given] = build.concat(
+                [rest, start[None]] if op.reverse else [start[None], rest], 0
+            )
+    return [shifted.get(row, by_row[row]) for row in rows]
 
 
 def _room_for_windows(x: Value, axes: ops.Axes, sizes: Shape) -> Value:

@@ -174,6 +174,9 @@ def _sum_over_steps(term: Value, stacks: dict[Value, Value]) -> Value:
     if isinstance(op, ops.ReduceSum):
         return build.reduce_sum(stacks[operands[0]], [0, *(axis + 1 for axis in op.axes)])
     if isinstance(op, ops.DotGeneral):
+        if op.contracting == ((0,), (0,)) and not op.batch[0]:
+            # To sum over two axes, XLA would first make a transposed copy of a stack.
+            return emit(op, *(build.flatten_axes(stacks[x], (0, 1)) for x in operands))
         summed = tuple((0, *(axis + 1 for axis in axes)) for axes in op.contracting)
         batch = tuple(tuple(axis + 1 for axis in axes) for axes in op.batch)
         return emit(op.replace(contracting=summed, batch=batch), *(stacks[x] for x in operands))

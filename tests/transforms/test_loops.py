@@ -3,6 +3,7 @@ import pytest
 
 import hostler as hl
 from hostler.ir import ops
+from hostler.transforms.expand import prepare
 from hostler.transforms.simplify import simplify
 
 
@@ -43,3 +44,18 @@ def test_a_weight_gradient_is_one_product_after_the_scan(seed):
     assert [sum(isinstance(op, ops.DotGeneral) for op in body) for body in bodies] == [1, 1]
     for pair in zip(*hl.jit(lambda *x: (ours(*x), plain(*x)))(w, b, xs), strict=True):
         np.testing.assert_allclose(*pair, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("steps", [1, 5])
+def test_a_carry_that_is_stacked_before_and_after_each_step_is_stored_once(steps, reverse):
+    def function(start, xs):
+        return hl.scan(lambda h, x: (new := h + x, (h, new)), start, xs, reverse=reverse)[1]
+
+    start, xs = np.array([10, 20]), np.arange(2 * steps).reshape(steps, 2)
+    before, after = hl.jit(function)(start, xs)
+    order = slice(None, None, -1 if reverse else 1)
+    np.testing.assert_array_equal(after, start + xs[order].cumsum(0)[order])
+    np.testing.assert_array_equal(before, np.asarray(after) - xs)
+    nodes = prepare(hl.trace(function, start, xs)).walk()
+    assert sum(isinstance(node.op, ops.DynamicUpdate) for node in nodes) == 1
