@@ -196,6 +196,22 @@ def test_a_scan_saves_only_what_its_backward_pass_reads():
     assert list(map(stacked_results, bodies)) == [0, 1, 3, 1]
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_recurrence_stacks_its_states_once(reverse):
+    def gradient(w, xs):
+        def states(w):
+            return hl.scan(lambda h, x: (hl.tanh(h * w + x),) * 2, w, xs, reverse=reverse)[1].sum()
+
+        return hl.grad(states)(w), hl.jacfwd(states)(w)
+
+    nodes = simplify(hl.trace(lambda *a: gradient(*a)[0], "f64[]", "f64[5]")).nodes
+    forward = next(node for node in nodes if isinstance(node.op, ops.Scan))
+    assert len(forward.results) - forward.op.carry_count == 1
+    exported = hl.load(hl.export(gradient, "f64[]", "f64[n]"))
+    for length in (0, 1, 5):
+        assert_allclose(*exported(np.float64(0.7), np.linspace(-1, 1, length)))
+
+
 def test_checkpoint_changes_no_derivative():
     def f(x):
         return hl.sin(x * hl.sin(x))

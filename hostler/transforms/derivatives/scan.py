@@ -51,6 +51,12 @@ def _forward(op: ops.Scan, operands: Values, ts: Tangents) -> tuple[Values, Tang
     return last[:count] + ys[: len(stacked)], tangents
 
 
+def _carries_before(op: ops.Scan, first: Value, after: Value) -> Value:
+    if op.reverse:
+        return build.concat([after, first[None]], 0)[1:]
+    return build.concat([first[None], after], 0)[: op.length]
+
+
 @REVERSE.rule(ops.Scan)
 def _reverse(
     op: ops.Scan, operands: Values, wanted: Flags, given: Flags
@@ -65,7 +71,11 @@ def _reverse(
     # A saved value that is a row of xs or a capture is at hand already. The others are stacked.
     per_step = range(input_count + count, input_count + len(halves.forward.outputs))
     also = [s for s in halves.sources if s < count or input_count <= s < input_count + count]
-    stacked_sources = [*per_step, *also]
+    # Where each next carry is stacked anyway, the carries that the steps began with follow from it.
+    outputs = halves.forward.outputs
+    place = {outputs[s - input_count]: s for s in (*per_step, *also) if s >= input_count}
+    shifted = {s: place[outputs[s]] for s in also if s < count and outputs[s] in place}
+    stacked_sources = [*per_step, *(s for s in also if s not in shifted)]
 
     def forward(state: Values, rows: Values) -> tuple[Values, Values]:
         inputs = state + rows + captures
@@ -75,6 +85,7 @@ def _reverse(
     last, stacks = regions.scan(forward, carry, xs, op.length, op.reverse, op.unroll)
     ys = last + stacks[: len(given) - count]
     by_row = dict(enumerate(xs, count)) | dict(zip(stacked_sources, stacks, strict=True))
+    by_row |= {s: _carries_before(op, carry[s], by_row[after]) for s, after in shifted.items()}
     row_sources = [source for source in halves.sources if source in by_row]
     carried_count, summed_count = sum(carried), sum(summed)
 
