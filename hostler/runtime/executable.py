@@ -68,7 +68,13 @@ class Executable:
             self.loaded = _load(specialized, plan)
         except pjrt.XlaError as error:
             cause = str(error).strip().splitlines()[0]
-            raise CompileError(f"XLA cannot compile the program for {target}", cause) from None
+            if not (specialized.flags or any(choice.kernel for choice in specialized.choices)):
+                raise CompileError(f"XLA cannot compile the program for {target}", cause) from None
+            # An installed library may lack what a kernel's predicate took for granted.
+            self._compile(bytecode, dataclasses.replace(options, kernels="portable"))
+            reason = f"XLA refused the program with kernels and tuning: {cause}"
+            self.choices = [choice._replace(reason=reason) for choice in self.choices]
+            self.tuning = [reason] if specialized.tuning else []
 
     def _partition(self, bytecode: bytes, mesh: Mesh) -> list[NamedSharding]:
         """Compiles for a mesh. Returns how the results lie."""

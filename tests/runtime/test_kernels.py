@@ -6,8 +6,12 @@ import pytest
 import hostler as hl
 from hostler.compiler import mlir, modules
 from hostler.compiler.pipeline import compile_graph
+from hostler.ir.builder import emit_all
 from hostler.runtime import tuning
 from hostler.runtime.executable import Executable
+from hostler.runtime.kernels.swap import KERNELS
+from hostler.runtime.kernels.table import Kernel
+from hostler.runtime.kernels.vendor_call import VendorCall
 from hostler.runtime.specialize import Options
 from hostler.transforms.expand import prepare
 
@@ -161,3 +165,14 @@ def test_a_composite_of_another_version_runs_its_decomposition(tmp_path):
     model, x = hl.load(tmp_path / "newer.mlir"), np.float32([3, 1, 4, 1, 5])
     assert "it is for version 1" in str(model.explain(x))
     assert model(x)[0].tolist() == [5, 4]
+
+
+def test_the_portable_form_runs_if_xla_refuses_a_kernel(monkeypatch):
+    def missing(site, x):
+        return emit_all(VendorCall("not_installed", site.results), x)
+
+    broken = Kernel("a missing library", hl.devices()[0].platform, lambda site: None, missing)
+    monkeypatch.setitem(KERNELS, "hostler.top_k", [broken])
+    model, x = hl.load(hl.export(lambda x: hl.top_k(x, 2), "f32[5]")), np.float32([3, 1, 4, 1, 5])
+    assert model(x)[0].tolist() == [5, 4]
+    assert "not_installed" in model.explain(x).kernels[0].reason
