@@ -38,7 +38,8 @@ def parse_type(text: str, bounds: Bounds | None = None) -> TensorType:
     if parts is None or len(text) > MAX_SPEC_LENGTH:
         raise ParseError(f"{text[:80]!r} is not a type", "write f32[4,3], f32[batch,784] or i32[]")
     name = parts[1].lower()
-    return TensorType(parse_sizes(parts[2], bounds), dtypes.BY_NAME.get(name, name))
+    dtype = dtypes.BY_NAME[name] if name in dtypes.BY_NAME else dtypes.as_dtype(name)
+    return TensorType(parse_sizes(parts[2], bounds), dtype)
 
 
 def parse_size(text: str, bounds: Bounds | None = None) -> Size:

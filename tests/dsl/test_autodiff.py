@@ -326,3 +326,26 @@ def test_bad_input_names_the_cause_and_the_users_line(message):
 def test_a_rule_that_misses_a_differentiated_value_is_refused():
     with pytest.raises(hl.TraceError, match="does not cover"):
         hl.grad(closes_over_its_argument)(2.0)
+
+
+def test_a_loop_sums_the_gradient_of_a_narrow_float_in_float32():
+    def scanned(w):
+        return hl.scan(lambda c, _: (c + w[0] + w.sum(), None), w[1] * 0, length=1024)[0]
+
+    def repeated(w):
+        def step(c):
+            return c[0] + 1, c[1] + w[c[0] * 0] + w.sum()
+
+        return hl.while_loop(lambda c: c[0] < 1024, step, (0, w[1] * 0))[1]
+
+    for f in (scanned, repeated):
+        found = hl.grad(f)(hl.ones(2, dtype=hl.bfloat16))
+        assert (found.dtype, found.tolist()) == (hl.bfloat16, [2048, 1024])
+
+
+@pytest.mark.parametrize(("dtype", "x"), [(hl.float16, 300), (hl.float32, 1e30)])
+def test_slopes_hold_where_a_square_would_overflow(dtype, x):
+    large = hl.asarray(x, dtype=dtype)
+    np.testing.assert_allclose(float(hl.grad(hl.asinh)(large)), 1 / x, rtol=2e-3)
+    np.testing.assert_allclose(float(hl.grad(hl.atan2)(large, large)), 0.5 / x, rtol=2e-3)
+    np.testing.assert_allclose(float(hl.grad(hl.atan2)(1 / large, 1 / large)), x / 2, rtol=2e-3)

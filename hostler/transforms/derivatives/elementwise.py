@@ -31,6 +31,25 @@ def _pow_by_exponent(t: Value, y: Value, x: Value, n: Value) -> Value:
     return t * (y * build.log(select(equal(x, 0), 1, x)))
 
 
+def _scaled(x: Value, z: Value) -> tuple[Value, Value, Value]:
+    """x / s, z / s and an s for which the sum of their squares neither overflows nor vanishes."""
+    larger = build.stop_gradient(build.maximum(build.absolute(x), build.absolute(z)))
+    scale = build.convert(select((larger > 0) & build.is_finite(larger), larger, 1), x.dtype)
+    return x / scale, z / scale, scale
+
+
+def _asinh(t: Value, y: Value, x: Value) -> Value:
+    a, b, scale = _scaled(x, build.full_like(x, 1))
+    return t * (rsqrt(a * a + b * b) / scale)
+
+
+def _over_squares(x: Value, z: Value) -> Value:
+    """x / (x² + z²)."""
+    a, b, scale = _scaled(x, z)
+    # XLA would turn a chain of divisions into one, by the product that overflows.
+    return a * (1 / (a * a + b * b)) / scale
+
+
 # t is the tangent, y the result, and x and z the operands.
 PARTIALS.update({
     ops.Neg: (lambda t, y, x: -t,),
@@ -51,7 +70,7 @@ PARTIALS.update({
     ops.Asin: (lambda t, y, x: t * rsqrt((1 - x) * (1 + x)),),
     ops.Acos: (lambda t, y, x: -t * rsqrt((1 - x) * (1 + x)),),
     ops.Atan: (lambda t, y, x: t / (1 + x * x),),
-    ops.Asinh: (lambda t, y, x: t * rsqrt(x * x + 1),),
+    ops.Asinh: (_asinh,),
     ops.Acosh: (lambda t, y, x: t * (rsqrt(x - 1) * rsqrt(x + 1)),),
     ops.Atanh: (lambda t, y, x: t / ((1 - x) * (1 + x)),),
     ops.Erf: (lambda t, y, x: t * (_ERF_SLOPE * build.exp(-(x * x))),),
@@ -64,8 +83,8 @@ PARTIALS.update({
     ops.Rem: (lambda t, y, x, z: t, lambda t, y, x, z: -t * emit(ops.Round(), (x - y) / z)),
     ops.Pow: (_pow_by_base, _pow_by_exponent),
     ops.Atan2: (
-        lambda t, y, x, z: t * (z / (x * x + z * z)),
-        lambda t, y, x, z: -t * (x / (x * x + z * z)),
+        lambda t, y, x, z: t * _over_squares(z, x),
+        lambda t, y, x, z: -t * _over_squares(x, z),
     ),
     ops.Max: (
         lambda t, y, x, z: _share(t, x > z, equal(x, z)),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hostler.ir import build, ops, regions
+from hostler.ir import ops, regions
 from hostler.ir.builder import inline
 from hostler.ir.graph import Value
 from hostler.transforms import loops
@@ -23,6 +23,8 @@ from hostler.transforms.derivatives.tables import (
     Tangents,
     Values,
     accumulate,
+    empty_sums,
+    finished_sums,
     or_zeros,
     present,
 )
@@ -103,11 +105,12 @@ def _reverse(
 
     def pullback(cts: Tangents) -> Tangents:
         filled = or_zeros(flagged(cts, needed), flagged(ys, needed))
-        state = filled[:carried_count] + [build.zeros(x.type) for x in flagged(captures, summed)]
+        state = filled[:carried_count] + empty_sums(flagged(captures, summed))
         rows = [by_row[source] for source in row_sources] + filled[carried_count:]
         state, by_step = loops.scan_with_late_products(
             backward, state, rows, op.length, not op.reverse, op.unroll
         )
-        return unflagged(state[:carried_count] + by_step + state[carried_count:], active)
+        sums = finished_sums(state[carried_count:], flagged(captures, summed))
+        return unflagged(state[:carried_count] + by_step + sums, active)
 
     return ys, pullback

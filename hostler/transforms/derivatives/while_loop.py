@@ -33,6 +33,8 @@ from hostler.transforms.derivatives.tables import (
     Tangents,
     Values,
     accumulate,
+    empty_sums,
+    finished_sums,
     or_zeros,
     present,
 )
@@ -126,10 +128,13 @@ def _reverse(op: ops.While, xs: Values, wanted: Flags, given: Flags) -> tuple[Va
         # One row more than the slots: the carry that is about to be reversed passes through it.
         stack = [build.spread(x, (slots + 1, *x.shape), 0) for x in (zero, *first)]
         totals = or_zeros(flagged(cts, carried), flagged(ys, carried))
-        totals += [build.zeros(x.type) for x in flagged(captures, active[count:])]
+        summed = flagged(captures, active[count:])
+        totals += empty_sums(summed)
         last = regions.while_loop(
             lambda left, *_: left > 0, undo_step, [trips, zero, *stack, *totals], slots
         )
-        return unflagged(last[count + 3 :], active)
+        totals = last[count + 3 :]
+        sums = finished_sums(totals[carried_count:], summed)
+        return unflagged(totals[:carried_count] + sums, active)
 
     return ys, pullback
