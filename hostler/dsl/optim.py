@@ -16,6 +16,8 @@ from typing import Any, ClassVar
 
 from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.nn.arguments import floats, to_fraction, to_number
+from hostler.dsl.numpy.arguments import type_of
+from hostler.dsl.numpy.creation import zeros_like
 from hostler.dsl.staging import operation, user_facing
 from hostler.dsl.values import to_value
 from hostler.ir import build, dtypes, ops
@@ -23,6 +25,7 @@ from hostler.ir.builder import closed_graph, emit, emit_all
 from hostler.ir.errors import ArgumentError, DTypeError, ShapeError
 from hostler.ir.graph import Value
 from hostler.runtime import trees
+from hostler.runtime.sharding import NamedSharding
 from hostler.transforms.activations import widened
 
 __all__ = ["Optimizer", "adamw", "clip_by_global_norm", "sgd"]
@@ -113,9 +116,15 @@ class Optimizer:
 
     @user_facing
     def init(self, weights: Any) -> dict[str, Any]:
-        """The state before the first step."""
+        """The state before the first step. Outside a trace it is sharded as the weights are."""
         leaves, structure = trees.flatten(weights)
-        return self._state(structure, *_blank(leaves, len(self._rule.slots)))
+        slots = self._rule.slots
+        if not any(isinstance(w, Array) and isinstance(w.device, NamedSharding) for w in leaves):
+            return self._state(structure, *_blank(leaves, len(slots)))
+        # The partitioner would make zeros whole on each device, since they depend on nothing.
+        wide = [dtypes.accumulator(type_of(w).dtype) for w in leaves]
+        columns = [list(map(zeros_like, leaves, wide)) for _ in slots]
+        return self._state(structure, _blank(leaves, 0)[0], columns)
 
     @user_facing
     def update(self, weights: Any, gradients: Any, state: Any) -> tuple[Any, dict[str, Any]]:

@@ -65,6 +65,19 @@ def check_each_device_holds_the_block_that_its_place_in_the_mesh_names():
                 same(shard.data, block(*np.argwhere(mesh.devices == shard.device)[0]))
 
 
+def check_an_optimizers_first_state_lies_as_the_weights_do():
+    large = np.ones((512, 256), np.float16)
+    weights = hl.device_put([A, large], [on("data"), on(None, "model")])
+    optimizer = hl.optim.adamw(0.5, weight_decay=0)
+    state = optimizer.init(weights)
+    for slot in ("mean", "square"):
+        assert [x.sharding for x in state[slot]] == [w.sharding for w in weights]
+        assert all(x.dtype == hl.float32 and not np.any(np.asarray(x)) for x in state[slot])
+    (_, stepped), state = optimizer.update(weights, weights, state)
+    assert state["mean"][1].sharding is stepped.sharding is on(None, "model")
+    same(stepped, large / 2)
+
+
 def check_eager_operations_keep_arrays_split():
     x = hl.device_put(A, on("data", "model"))
     assert (x * 2).sharding is hl.zeros_like(x).sharding is hl.copy(x).sharding is x.sharding
