@@ -35,6 +35,37 @@ def _traced_arrays(holders: Sequence[Any]) -> list[Value]:
     return [value for value in held if current().can_see(value)]
 
 
+def _as_of_now(functions: Sequence[Function]) -> Callable[[], list[Function]]:
+    """Gives the functions later, with the variables that they close over bound as they are now.
+
+    A rule is traced after its call, when a loop around that may have gone on to its next layer.
+    """
+    held = {}
+    for cell in [cell for f in functions for cell in getattr(f, "__closure__", None) or ()]:
+        with contextlib.suppress(ValueError):  # It is not set yet.
+            held[id(cell)] = cell, cell.cell_contents
+
+    def restored() -> list[Function]:
+        cells = {}
+        for key, (cell, contents) in held.items():
+            cells[key] = types.CellType(contents)
+            with contextlib.suppress(ValueError):  # It has been deleted.
+                if cell.cell_contents is contents:
+                    del cells[key]
+        return [_with_cells(f, cells) for f in functions]
+
+    return restored
+
+
+def _with_cells(f: Function, cells: dict[int, types.CellType]) -> Function:
+    if not (cells and isinstance(f, types.FunctionType) and f.__closure__):
+        return f
+    closure = tuple(cells.get(id(cell), cell) for cell in f.__closure__)
+    copy = types.FunctionType(f.__code__, f.__globals__, f.__name__, f.__defaults__, closure)
+    copy.__kwdefaults__ = f.__kwdefaults__
+    return copy
+
+
 def _by_holder(captures: Sequence[Value]) -> dict[int, Value]:
     """Lets a rule read the arrays that its function captured, as they were at the call."""
     arrays = [value for value in captures if isinstance(value, Captured)]
@@ -122,22 +153,36 @@ class _Custom:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def _op(self, call: _Call) -> ops.Op:
+    def _op(self, call: _Call, rules: Callable[[], list[Function]]) -> ops.Op:
         raise NotImplementedError
 
     @user_facing
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         bound = inspect.signature(self._function).bind(*args, **kwargs)
         bound.apply_defaults()
-        function = functools.partial(self._function, **bound.kwargs)
+        if unseen := [name for name in kwargs if name in bound.kwargs]:
+            raise ArgumentError(
+                f"a {type(self).__name__} rule cannot get the keyword {unseen[0]!r}",
+                "make it a positional parameter, and list it in nondiff_argnames if it is no array",
+            )
+        notes = state.builder.notes if state.builder else {}
+        plain, *rules = notes.get(self) or (self._function, *self._rules)
+        function = functools.partial(plain, **bound.kwargs)
         listed = positions(
             type(self).__name__, self._fixed_numbers, len(bound.args), "nondiff_argnums"
         )
         numbers = list(self._named_numbers.union(listed))
         if state.builder is None:
             return function(*_own_arguments(bound.args, numbers))
-        call = _Call(function, bound.args, numbers, self._rules)
-        return call.traced.call(self._op(call), call.arguments)
+        call = _Call(function, bound.args, numbers, rules)
+        restored = functools.cache(_as_of_now([plain, *rules]))
+
+        def rules_as_called() -> list[Function]:
+            # A rule may call this function again, and gets it as it was too.
+            current().notes[self] = restored()
+            return restored()[1:]
+
+        return call.traced.call(self._op(call, rules_as_called), call.arguments)
 
 
 class custom_jvp(_Custom):
@@ -153,6 +198,8 @@ class custom_jvp(_Custom):
 
     def defjvps(self, *jvps: Function | None) -> None:
         """Sets the rule as one term, `jvp(tangent, output, *primals)` or None, per argument."""
+        if self._fixed_numbers not in ((), []) or self._named_numbers:
+            raise ArgumentError("defjvps takes no nondiff arguments", "use defjvp")
 
         def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
             output = self(*primals)
@@ -164,16 +211,14 @@ class custom_jvp(_Custom):
 
         self._rules = (rule, *filter(None, jvps))
 
-    def _op(self, call: _Call) -> ops.Op:
+    def _op(self, call: _Call, rules: Callable[[], list[Function]]) -> ops.Op:
         @functools.cache
         def graph() -> Graph:
             with call.rule() as (builder, primals):
                 held = [x._data for x in primals]
                 listed = zip(primals, map(_input_or_zeros, held, inexact(held)), strict=True)
                 tangents = call.tree.unflatten([type(x)(t) for x, t in listed])
-                result = self._rules[0](
-                    *call.fixed.values(), call.tree.unflatten(primals), tangents
-                )
+                result = rules()[0](*call.fixed.values(), call.tree.unflatten(primals), tangents)
                 output, tangent = _pair(result, "a custom_jvp rule must return (output, tangent)")
                 changes = call.like_outputs(tangent, "the rule's tangent")
                 outputs = call.like_outputs(output, "the rule's output")
@@ -198,11 +243,11 @@ class custom_vjp(_Custom):
         """
         self._rules = (fwd, bwd)
 
-    def _op(self, call: _Call) -> ops.Op:
+    def _op(self, call: _Call, rules: Callable[[], list[Function]]) -> ops.Op:
         @functools.cache
         def graphs() -> tuple[Graph, Graph]:
-            fwd, bwd = self._rules
             with call.rule() as (builder, primals):
+                fwd, _ = rules()
                 output, saved = _pair(fwd(*call.merged(primals)), "fwd must return (output, saved)")
                 leaves, tree = trees.flatten(saved)
                 traced = [isinstance(x, Array) and x._placed is None for x in leaves]
@@ -212,6 +257,7 @@ class custom_vjp(_Custom):
                     call.like_outputs(output, "the output of fwd") + captures + kept
                 )
             with call.rule(with_arguments=False) as (builder, _):
+                _, bwd = rules()
                 listed = zip(leaves, traced, strict=True)
                 saved = tree.unflatten(
                     [tracing.new_input(tracing.parameter_of(x)) if t else x for x, t in listed]

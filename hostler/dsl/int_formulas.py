@@ -26,6 +26,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ops.Sub: operator.sub,
     ops.Mul: operator.mul,
     ops.Neg: operator.neg,
+    ops.Abs: operator.abs,
     ops.Pow: lambda a, b: a ** _count(b),
     ops.ShiftLeft: lambda a, b: a << _count(b),
     ops.Convert: lambda a: a,

@@ -78,3 +78,22 @@ def test_arguments_that_are_not_differentiated_go_by_number_or_by_name():
         hl.checkpoint(hl.sin, static_argnums=1)(1.0)
     with pytest.raises(hl.DTypeError, match="argnums"):
         hl.grad(hl.sin, argnums=None)(1.0)
+
+
+def test_a_rule_sees_its_variables_as_they_were_at_the_call():
+    def layers(x):
+        for k in (2.0, 3.0):
+            f = hl.custom_vjp(lambda v: v * k)  # noqa: B023
+            f.defvjp(lambda v: (f(v), None), lambda _, cotangent: (cotangent * k,))  # noqa: B023
+            x = f(x)
+        return x
+
+    assert hl.value_and_grad(layers)(1.0) == (6, 6)
+    assert hl.hessian(lambda x: layers(x) ** 2)(1.0) == 72
+
+
+def test_an_argument_that_a_rule_would_not_get_is_refused():
+    with pytest.raises(hl.ArgumentError, match="'scale'"):
+        hl.custom_vjp(lambda x, *, scale=2.0: x * scale)(1.0, scale=5.0)
+    with pytest.raises(hl.ArgumentError, match="defjvp"):
+        hl.custom_jvp(lambda x, n: x * n, nondiff_argnums=1).defjvps(lambda t, y, x, n: t * n)

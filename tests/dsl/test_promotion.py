@@ -83,3 +83,12 @@ def test_arithmetic_on_python_ints_that_outgrows_its_dtype_is_an_error(f):
 
 def test_python_ints_may_outgrow_int32_on_their_way_to_a_result():
     assert hl.jit(lambda b: (b * b * 1.0, b * b % 7))(2**20) == (2**40, 2**40 % 7)
+
+
+def test_a_symbolic_size_meets_floats_as_a_python_int_does():
+    def f(x):
+        n = x.shape[0]
+        return [x * scale for scale in (1 / n, n / 2, n * 0.1, 1.5 - n, n**-0.5, n**-1, 0.9**n)]
+
+    x = np.ones(3)
+    np.testing.assert_allclose(hl.jit(hl.trace(f, "f64[n]"))(x), f(x), rtol=1e-14)

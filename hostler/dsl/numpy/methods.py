@@ -28,6 +28,7 @@ from hostler.dsl.staging import user_facing
 from hostler.dsl.tracing import is_array_like
 from hostler.ir import dtypes
 from hostler.ir.builder import Captured, state
+from hostler.ir.dims import Dim
 from hostler.ir.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from hostler.runtime.devices import DeviceLike
 
@@ -86,7 +87,7 @@ def _among_python_scalars(function: Function, *operands: Any) -> Array:
     # A loop carries its scalars in 32 bits. Only `i * i` or `i * 0.1` of its index needs more.
     held = [x._data.dtype for x in operands if isinstance(x, WeakScalar)]
     grows = kind is int and function in _GROWING
-    narrow = all(dtype == promotion.settle(kind) and not grows for dtype in held)
+    narrow = set(held) == {promotion.settle(kind)} and not grows
     dtype = promotion.settle(kind) if narrow else _WIDEST[kind]  # type: ignore[index]
     result: Array = function(*[values.to_value(x, dtype) for x in operands])
     return result if result.dtype == dtypes.bool_ else WeakScalar(result._data)
@@ -108,6 +109,20 @@ def _operator(function: Function, reflected: bool = False) -> Function:
         if not (type(other) is Array or is_array_like(other) or isinstance(other, list | tuple)):
             return NotImplemented
         return _apply(function, other, self) if reflected else _apply(function, self, other)
+
+    return method
+
+
+def _size_operator(name: str, function: Function, reflected: bool) -> Function:
+    """With a float or `/`, a symbolic size is a traced Python int: `x.sum() * (1 / n)` works."""
+    on_sizes = getattr(Dim, name, lambda self, other: NotImplemented)
+
+    def method(self: Dim, other: Any, /) -> Any:
+        divides = function is elementwise.divide and isinstance(other, int | Dim)
+        inverts = name == "__pow__" and type(other) is int and other < 0
+        if state.builder is None or not (type(other) is float or divides or inverts):
+            return on_sizes(self, other)
+        return _among_python_scalars(function, *((other, self) if reflected else (self, other)))
 
     return method
 
@@ -232,3 +247,6 @@ def attach() -> None:
     }
     for name, member in members.items():
         setattr(Array, name, member)
+    for word in ("add", "sub", "mul", "truediv", "pow"):
+        for name, reflected in ((f"__{word}__", False), (f"__r{word}__", True)):
+            setattr(Dim, name, _size_operator(name, _ARITHMETIC[word], reflected))

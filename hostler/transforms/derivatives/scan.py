@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hostler.ir import ops, regions
+from hostler.ir import build, ops, regions
 from hostler.ir.builder import inline
 from hostler.ir.graph import Value
 from hostler.transforms import loops
