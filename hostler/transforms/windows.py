@@ -103,12 +103,36 @@ def is_fixed(padding: ops.Padding) -> bool:
     return all(isinstance(size, int) for ends in padding for size in ends)
 
 
+def _with_one_axis_fewer(op: ops.Conv, x: Value, w: Value) -> Value:
+    """XLA aborts on a GPU beyond three spatial axes.
+
+    So the positions of the first one join the batch, and its window joins the channels.
+    """
+    (result,) = op.result_types(x.type, w.type)
+    batch, outputs, positions, *space = (result.shape[axis] for axis in op.output_axes)
+    x, w = build.transpose(x, op.input_axes), build.transpose(w, op.kernel_axes)
+    grid = (positions, w.shape[2])
+    starts = build.iota(grid, 0) * op.strides[0] + build.iota(grid, 1) * op.kernel_dilation[0]
+    windows = build.take(padded(x, (2,), op.padding[:1], op.input_dilation[:1]), [2], [starts])
+    windows = build.transpose(windows, (2, 0, 3, 1, *range(4, windows.rank)))
+    folded = (x.shape[0] * positions, x.shape[1] * w.shape[2], *x.shape[3:])
+    layouts = dict.fromkeys(("input_axes", "kernel_axes", "output_axes"), tuple(range(x.rank - 1)))
+    steps = ("strides", "padding", "input_dilation", "kernel_dilation")
+    smaller = op.replace(**layouts, **{name: getattr(op, name)[1:] for name in steps})
+    kernel = build.reshape(w, (outputs, w.shape[1] * w.shape[2], *w.shape[3:]))
+    y = emit(smaller, build.reshape(windows, folded), kernel)
+    y = build.move_axis(build.reshape(y, (batch, positions, outputs, *space)), 1, 2)
+    return build.transpose(y, build.inverse_permutation(op.output_axes))
+
+
 @FORMULAS.rule(ops.Conv)
 def _conv(op: ops.Conv, x: Value, w: Value) -> list[Value] | None:
     if x.type.size == 0 or w.type.size == 0:
         return [build.zeros(*op.result_types(x.type, w.type))]
     if x.dtype.itemsize == 1:
         return [build.convert(emit(op, widened(x), widened(w)), x.dtype)]
+    if len(op.padding) > 3:
+        return [_with_one_axis_fewer(op, x, w)]
     if is_fixed(op.padding):
         return None
     count = len(op.padding)

@@ -108,6 +108,31 @@ def test_convolution_over_four_axes_is_a_sum_of_those_over_three(torch, compare,
     compare([("4d", nn.conv, theirs, inputs)])
 
 
+def test_the_first_of_four_axes_takes_strides_padding_dilation_and_groups(torch, compare, rng):
+    def ours(x, w):
+        return nn.conv(
+            x, w, stride=(2, 1, 1, 1), padding=(1, 0, 0, 0), dilation=(2, 1, 1, 1), groups=2
+        )
+
+    def theirs(x, w):
+        conv, x = torch.nn.functional.conv3d, torch.nn.functional.pad(x, [0] * 6 + [1, 1])
+        rows = [
+            sum(conv(x[:, :, i + 2 * k], w[:, :, k], groups=2) for k in range(2)) for i in (0, 2, 4)
+        ]
+        return torch.stack(rows, 2)
+
+    compare(
+        [
+            (
+                "4d",
+                ours,
+                theirs,
+                [rng.normal(size=(2, 4, 6, 2, 3, 2)), rng.normal(size=(6, 2, 2, 2, 1, 2))],
+            )
+        ]
+    )
+
+
 def test_the_public_gradients_of_convolution_and_same_padding(torch, compare, rng):
     x, w, ct = (rng.normal(size=s) for s in [(2, 4, 8, 7), (6, 2, 3, 2), (2, 6, 4, 4)])
     options = {"stride": 2, "padding": 1, "groups": 2}
