@@ -71,7 +71,7 @@ def main(arguments=None):
 
     hl.export(fit_and_predict, "f64[n]", "f64[n]", "f64[m]").save(path)
     queries, results = np.linspace(-3, 3, 50), {}
-    for device in hl.devices():
+    for device in hl.devices("all"):
         results[device] = hl.load(path, device=device)(*measurements(), queries)
         logs, mean, _ = map(np.asarray, results[device])
         error = np.abs(mean - np.sin(2 * queries)).max()

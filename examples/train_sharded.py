@@ -144,7 +144,7 @@ def main():
     if args.distributed or args.address:
         cluster = (args.address, args.process_count, args.process_id)
         hl.distributed.initialize(*cluster, heartbeat_timeout=args.heartbeat_timeout)
-    devices = hl.devices("cpu" if args.cpu_devices else hl.devices()[0].platform)
+    devices = hl.devices("cpu" if args.cpu_devices else None)
     config, specs = Config(), state_specs(args.strategy)
     mesh = make_mesh(args.strategy, devices)
 

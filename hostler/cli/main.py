@@ -290,7 +290,7 @@ def explain(
 @app.command()
 def devices() -> None:
     """List the devices, the default one first."""
-    rows = [(str(d), d.kind, "" if i else "default") for i, d in enumerate(hl.devices())]
+    rows = [(str(d), d.kind, "" if i else "default") for i, d in enumerate(hl.devices("all"))]
     _show(reports.table(rows, indent=""))
 
 

@@ -107,15 +107,15 @@ def _gpus() -> list[Device]:
 
 
 def devices(platform: str | None = None) -> list[Device]:
-    """The devices of one platform, "cpu" or "gpu", or of both with the default one first.
+    """The devices of the default platform, or of "cpu", "gpu" or "all". The default one is first.
 
     They are those of all processes. Asking for "gpu" where there is none raises a `DeviceError`
     that says what to install.
     """
-    if platform is not None:
+    if platform not in (None, "all"):
         return _platform_devices(_parse(platform)[0])
     default = default_device()
-    every = _gpus() + _platform_devices("cpu")
+    every = _gpus() + _platform_devices("cpu") if platform else _platform_devices(default.platform)
     # Every process must see one order.
     alone = all(device.is_local for device in every)
     return sorted(every, key=lambda d: (d.platform != default.platform, alone and d is not default))

@@ -142,7 +142,7 @@ def initialize(
     devices.configure("gpu", **shared, **visible)
     # A client starts only once every process starts its own, so none may wait until it is needed.
     with _needing_peers("list the devices"):
-        devices.devices()
+        devices.devices("all")
 
 
 def _addresses(address: str, listens: bool) -> tuple[str, str]:

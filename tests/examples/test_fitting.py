@@ -58,7 +58,7 @@ def test_the_gaussian_process_reaches_scipys_optimum_on_every_device(tmp_path):
 
     best = scipy.optimize.minimize(surprise, [0, 0, -2])
     results = gaussian_process.main(["--out", str(tmp_path)])
-    assert list(results) == hl.devices()
+    assert list(results) == hl.devices("all")
     for logs, mean, deviation in results.values():
         np.testing.assert_allclose(logs, best.x, atol=5e-3)
         assert np.all(np.abs(mean - np.sin(2 * np.linspace(-3, 3, 50))) < 4 * np.asarray(deviation))

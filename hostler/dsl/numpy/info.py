@@ -142,7 +142,7 @@ class NamespaceInfo:
         return devices.default_device()
 
     def devices(self) -> tuple[Device, ...]:
-        return tuple(devices.devices())
+        return tuple(devices.devices("all"))
 
     def default_dtypes(self, *, device: DeviceLike = None) -> dict[str, DType]:
         return {
