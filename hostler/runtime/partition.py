@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,15 +31,43 @@ def apply_constraints(module: mlir.Module, mesh: Mesh | None) -> None:
         if mesh is not None:
             sharding = NamedSharding(mesh, PartitionSpec(*constraint.split))
             sharding._check(type, "the constrained array")
-            with ir.InsertionPoint(op), op.location:
-                call = stablehlo.CustomCallOp([value.type], [value], "Sharding")
-            modules.set_text(call, _SHARDING, str(sharding._for_xla(type.rank)))
-            if constraint.open:
-                listed = ",".join(map(str, constraint.open))
-                modules.set_text(call, "backend_config", f"unspecified_dims=[{listed}]")
-            value = call.result
+            value = _marked(value, sharding, constraint.open, op)
         op.results[0].replace_all_uses_with(value)
         op.erase()
+
+
+def _marked(value: Any, sharding: NamedSharding, open_axes: Sequence[int], reader: Any) -> Any:
+    with ir.InsertionPoint(reader), reader.location:
+        call = stablehlo.CustomCallOp([value.type], [value], "Sharding")
+    modules.set_text(call, _SHARDING, str(sharding._for_xla(value.type.rank)))
+    if open_axes:
+        listed = ",".join(map(str, open_axes))
+        modules.set_text(call, "backend_config", f"unspecified_dims=[{listed}]")
+    return call.result
+
+
+def guard_scatters(module: mlir.Module, mesh: Mesh) -> None:
+    """Steers around two faults of XLA with a scatter of few writes."""
+    whole = NamedSharding(mesh, PartitionSpec())
+    for op in [op for op in modules.operations(module) if op.name == "stablehlo.scatter"]:
+        numbers = stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"])
+        count = len(op.results)
+        # The partitioner aborts if it splits the list of writes unevenly, so that stays whole.
+        for place in range(count, len(op.operands)):
+            value = op.operands[place]
+            shape = value.type.shape
+            inner = [numbers.index_vector_dim] if place == count else numbers.update_window_dims
+            free = [a for a, size in enumerate(shape) if a in inner or size % mesh.size == 0]
+            if len(free) < len(shape):
+                op.operands[place] = _marked(value, whole, free, op)
+        # A device that a lone write misses puts back what it read there. Before jaxlib 0.12, XLA
+        # merges that read with a slice that made the operand, and reads from the wrong place.
+        indices = enumerate(op.operands[count].type.shape)
+        if math.prod(size for axis, size in indices if axis != numbers.index_vector_dim) == 1:
+            with ir.InsertionPoint(op), op.location:
+                for place in range(count):
+                    barrier = stablehlo.OptimizationBarrierOp([op.operands[place]])
+                    op.operands[place] = barrier.results[0]
 
 
 def _read_constraint(op: Any) -> tuple[ops.ShardingConstraint, TensorType]:

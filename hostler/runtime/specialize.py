@@ -78,6 +78,7 @@ def specialize(
         forbidden = 'kernels="portable"' if options.kernels == "portable" else None
         if mesh and mesh.size > 1:
             forbidden = forbidden or partition.NO_KERNELS
+            partition.guard_scatters(module, mesh)
         swapper = Swapper(module, device, forbidden)
         if has_sites:
             swapper.run()

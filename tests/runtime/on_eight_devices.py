@@ -78,6 +78,16 @@ def check_an_optimizers_first_state_lies_as_the_weights_do():
     same(stepped, large / 2)
 
 
+def check_a_scatter_of_fewer_writes_than_devices_adds_each_once():
+    square = hl.make_mesh((2, 2), ("data", "model"), devices=hl.devices()[:4])
+    for width in (1, 2):
+        widths = ((0, 0), (width, width))
+        slope = hl.jit(hl.grad(lambda x, w=widths: (hl.pad(x, w, mode="reflect") ** 2).sum() / 2))
+        copies = np.bincount(np.pad(np.arange(8), width, mode="reflect"))
+        for axes in (("data", "model"), (None, ("model", "data"))):
+            same(slope(hl.device_put(A, on(*axes, mesh=square))), A * copies)
+
+
 def check_eager_operations_keep_arrays_split():
     x = hl.device_put(A, on("data", "model"))
     assert (x * 2).sharding is hl.zeros_like(x).sharding is hl.copy(x).sharding is x.sharding
