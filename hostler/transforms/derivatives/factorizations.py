@@ -20,7 +20,9 @@ def _reciprocal(x: Value) -> Value:
 
 def _inverse_gaps(w: Value) -> Value:
     """1 / (w[j] - w[i]) at (i, j)."""
-    return _reciprocal(w[..., None, :] - w[..., None])
+    # Compared, since a fused multiply-add can leave a difference of equal values above zero.
+    same = build.equal(w[..., None, :], w[..., None])
+    return select(same, 0, 1 / select(same, 1, w[..., None, :] - w[..., None]))
 
 
 def _completed(basis: Value, change: Value) -> Value:
@@ -83,7 +85,7 @@ def _svd(op: ops.Svd, xs: Values, ys: Values, ts: Values) -> Tangents:
         return [ds]
     inner, gaps, by_column = (
         adjoint(u) @ moved,
-        like(_inverse_gaps(s * s), u),
+        like(_inverse_gaps(s) * _reciprocal(s[..., None, :] + s[..., None]), u),
         like(s, u)[..., None, :],
     )
     right, left = inner * by_column, like(s, u)[..., None] * inner
