@@ -79,3 +79,13 @@ def test_results_are_those_of_the_code_as_written(rng, monkeypatch):
 def test_plain_code_still_exports_to_a_version_without_composites():
     artifact = hl.export(lambda x: hl.maximum(x @ x, 0), "f32[2,2]", target="0.18.0")
     assert "composite" not in artifact.mlir()
+
+
+def test_a_transpose_that_moves_no_axis_does_not_turn_the_weight():
+    graph = hl.parse("""def main(x: f32[2,2], w: f32[2,2]) {
+      return max(x @ transpose(w, permutation=[0, 1]), 0.0)
+    }""")
+    assert graph(np.eye(2, dtype=np.float32), np.float32([[1, 2], [3, 4]])).tolist() == [
+        [1, 2],
+        [3, 4],
+    ]

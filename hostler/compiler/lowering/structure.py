@@ -104,9 +104,17 @@ def _barrier(scope: Scope, node: Node, *operands: MlirValue) -> Sequence[MlirVal
     return list(stablehlo.OptimizationBarrierOp(operands).results)
 
 
+def _unmerged(node: Node, x: MlirValue) -> MlirValue:
+    """Before jaxlib 0.12, XLA merges a dynamic slice of another, and loses the outer's clamp."""
+    if not isinstance(node.operands[0].op, ops.DynamicSlice):
+        return x
+    return stablehlo.OptimizationBarrierOp([x]).results[0]
+
+
 @LOWERINGS.rule(ops.DynamicSlice)
 def _dynamic_slice(scope: Scope, node: Node, x: MlirValue, *starts: MlirValue) -> MlirValue:
     op: Any = node.op
+    x = _unmerged(node, x)
     if _fixed(op.sizes):
         return stablehlo.dynamic_slice(x, starts, op.sizes)
     sizes = scope.shape(op.sizes)
@@ -138,6 +146,7 @@ def _index_vectors(scope: Scope, node: Node, indices: Sequence[MlirValue]) -> tu
 @LOWERINGS.rule(ops.Gather)
 def _gather(scope: Scope, node: Node, x: MlirValue, *indices: MlirValue) -> MlirValue:
     op: Any = node.op
+    x = _unmerged(node, x)
     vectors, outer = _index_vectors(scope, node, indices)
     result = node.results[0]
     window_axes, window = list(range(outer, result.rank)), result.shape[outer:]
@@ -153,6 +162,7 @@ def _scatter(
     scope: Scope, node: Node, x: MlirValue, updates: MlirValue, *indices: MlirValue
 ) -> MlirValue:
     op: Any = node.op
+    x = _unmerged(node, x)
     vectors, outer = _index_vectors(scope, node, indices)
     window_axes = list(range(outer, node.operands[1].rank))
     numbers = stablehlo.ScatterDimensionNumbers.get(window_axes, [], [], [], list(op.axes), outer)

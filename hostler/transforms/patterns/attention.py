@@ -64,10 +64,14 @@ class _Reader:
     def _is_fold_of(self, folded: Value, op: type[ops.Fold], x: Value) -> bool:
         """Whether `folded` repeats, along the keys, a reduction of x over them."""
         labels = self.at.labels
-        source, found = behind_views(Labelled(folded, labels), self.inner)
+        passed: list[Node] = []
+        source, found = behind_views(Labelled(folded, labels), passed)
         if source.node is None or source.op != op((labels.index("t"),)):
             return False
-        self.inner.append(source.node)
+        # The maximum cancels out of the gradient, and the sum does not.
+        if op is ops.ReduceSum and any(isinstance(view.op, ops.StopGradient) for view in passed):
+            return False
+        self.inner += [*passed, source.node]
         (reduced,) = source.node.operands
         if reduced is not x and reduced.node and isinstance(reduced.op, ops.RequireSize):
             self.inner.append(reduced.node)

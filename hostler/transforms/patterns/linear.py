@@ -10,7 +10,7 @@ from hostler.transforms.patterns.core import PATTERNS, Match, Pattern
 
 
 def _is_matrix_transpose(x: Value) -> bool:
-    return x.rank == 2 and isinstance(x.op, ops.Transpose)
+    return x.op == ops.Transpose((1, 0))
 
 
 def _product(y: Value) -> tuple[ops.Linear, list[Value]] | None:

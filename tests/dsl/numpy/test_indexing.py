@@ -175,3 +175,14 @@ def test_a_loop_body_can_assign_to_its_carry():
     start = hl.zeros(4)
     assert hl.fori_loop(0, 4, step, start).tolist() == [0, 1, 4, 9]
     assert start.tolist() == [0] * 4
+
+
+def test_an_index_out_of_range_stays_within_a_window_at_a_traced_start():
+    @hl.jit
+    def use(x, start, i):
+        window = hl.narrow(x, 0, start, 4)
+        return window[i], window[i[None]], window.at[i].add(100), window.at[i[None]].add(100)
+
+    for i, nearest in ((-9, 4), (5, 7)):
+        results = [y.tolist() for y in use(np.arange(12), np.int32(4), np.int32(i))]
+        assert results == [nearest, [nearest], [4, 5, 6, 7], [4, 5, 6, 7]]

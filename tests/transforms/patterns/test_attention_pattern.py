@@ -117,10 +117,16 @@ def summed_over_queries(x):
     return powers / hl.sum(powers, axis=-1)[..., None, :]
 
 
+def with_a_constant_sum(x):
+    powers = hl.exp(x - hl.max(x, axis=-1, keepdims=True))
+    return powers / hl.stop_gradient(hl.sum(powers, axis=-1, keepdims=True))
+
+
 @pytest.mark.parametrize(
     "form",
     [
         also_its_weights,
+        attend(lambda s, b, m: s, with_a_constant_sum),
         attend(lambda s, b, m: s, summed_over_queries),
         attend(lambda s, b, m: s, lambda x: hl.nn.softmax(x, axis=-2)),
         attend(lambda s, b, m: s, lambda x: hl.exp(x) / hl.exp(x).sum(-1, keepdims=True)),
