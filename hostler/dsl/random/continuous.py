@@ -232,6 +232,7 @@ def gamma(key: ArrayLike, a: ArrayLike, shape: Any = None, dtype: Any = None) ->
 def beta(key: ArrayLike, a: ArrayLike, b: ArrayLike, shape: Any = None, dtype: Any = None) -> Value:
     """Beta with the shape parameters `a` and `b`."""
     result, wide = _float(dtype, "beta", a, b)
-    keys, parameters = new_keys(as_key(key), (2,)), broadcast_parameters(shape, wide, a, b)
-    (x, s), (y, t) = (_log_gamma(keys[index], parameters[index]) for index in range(2))
-    return build.convert(emit(ops.Logistic(), log(x / y) + (s - t)), result)
+    # One draw for both: with a further split of the key, jaxlib 0.11 takes minutes to compile.
+    x, s = _log_gamma(as_key(key), build.stack(broadcast_parameters(shape, wide, a, b), -1))
+    odds = log(x[..., 0] / x[..., 1]) + (s[..., 0] - s[..., 1])
+    return build.convert(emit(ops.Logistic(), odds), result)
