@@ -7,8 +7,8 @@ import gc
 import time
 
 import hostler as hl
-from hostler.compiler.pipeline import compile_graph
-from hostler.transforms.expand import prepare
+from hostler.artifact.portable import compile_graph
+from hostler.transforms.pipeline import prepare
 
 LENGTHS = (10_000, 100_000)
 RUNS = 3

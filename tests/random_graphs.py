@@ -8,8 +8,9 @@ import random
 
 import numpy as np
 
-from hostler.ir import build, dtypes, ops, regions
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import closed_graph, emit, emit_all, region
+from hostler.ir.emit import prims, regions
 from hostler.ir.types import TensorType
 
 INTEGERS = [dtypes.int32, dtypes.uint8, dtypes.int64]
@@ -55,19 +56,19 @@ class _Maker:
             if x.type.size and (x.dtype not in dtypes.FLOAT or type.dtype in dtypes.FLOAT)
         ]
         if self.chance.random() < 0.1:
-            return build.constant(self.array(type), type.dtype)
+            return prims.constant(self.array(type), type.dtype)
         (x,) = self.chance.choices(usable, [1.5**i for i in range(len(usable))])
         if x.shape != type.shape and x.rank:
-            flat = build.reshape(x, [x.type.size])
-            tiled = build.concat([flat] * (type.size // x.type.size + 1), 0)
-            x = build.reshape(tiled[: type.size], type.shape)
-        x = build.broadcast_to(x, type.shape)
+            flat = prims.reshape(x, [x.type.size])
+            tiled = prims.concat([flat] * (type.size // x.type.size + 1), 0)
+            x = prims.reshape(tiled[: type.size], type.shape)
+        x = prims.broadcast_to(x, type.shape)
         if type.dtype in dtypes.FLOAT and x.dtype != type.dtype:
-            x = build.rem(x, 3)
-        return build.convert(x, type.dtype)
+            x = prims.rem(x, 3)
+        return prims.convert(x, type.dtype)
 
     def index(self, shape=()):
-        return build.rem(self.value(TensorType(shape, dtypes.int32)), 5)
+        return prims.rem(self.value(TensorType(shape, dtypes.int32)), 5)
 
     def grow(self):
         steps = [self.elementwise, self.rearrange, self.indexed, self.summed]
@@ -75,7 +76,7 @@ class _Maker:
             steps = [*steps[:2], self.chance.choice(steps[2:]), self.cond, self.loop, self.scan]
             steps += [self.call, self.map, self.reduce, self.sort]
         results = self.chance.choice(steps)()
-        self.pool += [build.tanh(x) if x.dtype in dtypes.FLOAT else x for x in results]
+        self.pool += [prims.tanh(x) if x.dtype in dtypes.FLOAT else x for x in results]
         return results
 
     def body(self, inputs, types):
@@ -92,15 +93,15 @@ class _Maker:
             x = emit(self.chance.choice([ops.Sin(), ops.Erf(), ops.Abs(), ops.Logistic()]), x)
         else:
             choices += [ops.Xor(), ops.And(), ops.ShiftLeft(), ops.ShiftRightArithmetic()]
-        pick = self.index(type.shape) > build.iota([5], 0)[1]
-        return [build.select(pick, emit(self.chance.choice(choices), x, y), -x)]
+        pick = self.index(type.shape) > prims.iota([5], 0)[1]
+        return [prims.select(pick, emit(self.chance.choice(choices), x, y), -x)]
 
     def rearrange(self):
         x, between = self.value(self.any_type(1)), self.chance.randint
-        x = build.transpose(x, self.chance.sample(range(x.rank), x.rank))
+        x = prims.transpose(x, self.chance.sample(range(x.rank), x.rank))
         low, high, gaps = ([between(least, 2) for _ in x.shape] for least in (-1, 1, 0))
-        x = build.pad(build.reverse(x, 0), low, high, gaps, self.value(x.type.scalar))
-        return [build.slice_axis(x, -1, between(0, x.shape[-1]) // 2, x.shape[-1], between(1, 2))]
+        x = prims.pad(prims.reverse(x, 0), low, high, gaps, self.value(x.type.scalar))
+        return [prims.slice_axis(x, -1, between(0, x.shape[-1]) // 2, x.shape[-1], between(1, 2))]
 
     def indexed(self):
         x = self.value(self.any_type(1))
@@ -111,8 +112,8 @@ class _Maker:
         combine = self.chance.choice(["set", "add", "mul", "min", "max"])
         return self.chance.choice(
             [
-                [build.dynamic_slice(x, starts, sizes)],
-                [build.dynamic_update(x, self.value(x.type.with_shape(sizes)), starts)],
+                [prims.dynamic_slice(x, starts, sizes)],
+                [prims.dynamic_update(x, self.value(x.type.with_shape(sizes)), starts)],
                 [windows],
                 [emit(ops.Scatter((axis,), combine), x, self.value(windows.type), indices)],
             ]
@@ -123,7 +124,7 @@ class _Maker:
         y = self.value(x.type.with_shape((*x.shape[::-1], 2)))
         batch = ((1,), (0,)) if x.rank == 2 and self.chance.random() < 0.5 else ((), ())
         product = emit(ops.DotGeneral(((0,), (x.rank - 1,)), batch), x, y)
-        return [self.chance.choice([build.reduce_sum, build.reduce_prod])(x, 0), product]
+        return [self.chance.choice([prims.reduce_sum, prims.reduce_prod])(x, 0), product]
 
     def some_types(self):
         return [self.any_type() for _ in range(self.chance.randint(1, 2))]
@@ -170,7 +171,7 @@ class _Maker:
             (a,), (b,) = first, second
             return [a + b + (3 if plain else self.body([], [a.type])[0]) * a * b]
 
-        return regions.reduce([x], [build.constant(0, x.dtype)], combine, axes)
+        return regions.reduce([x], [prims.constant(0, x.dtype)], combine, axes)
 
     def sort(self):
         keys = self.value(self.any_type(1, INTEGERS))

@@ -1,1 +1,1 @@
-"""From a graph to StableHLO, through the pass pipeline, to a portable artifact and its files."""
+"""From a graph to StableHLO, and through MLIR's pass manager."""

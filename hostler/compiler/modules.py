@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hostler.compiler import mlir, mlir_types
 from hostler.compiler.mlir import Module, ir
-from hostler.compiler.signature import MALFORMED, Entry, Port, Signature, plain_signature
-from hostler.ir.errors import ArtifactError
-from hostler.ir.types import TensorType
 
-# On a function of a self-contained module: its `Signature` as JSON, which other runtimes ignore.
-SIGNATURE = "hostler.signature"
 # The attribute by which each op that calls a function names it.
 CALLEE = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 # Size checks that StableHLO's own passes remove.
@@ -89,20 +82,6 @@ def unused_name(stem: str, taken: Any) -> str:
     return name
 
 
-def open_entry(entry: Entry) -> Module:
-    """The entry's module, with its function as `main` and with only what that needs."""
-    module = mlir.deserialize(entry.bytecode)
-    held = functions(module)
-    if entry.function != "main":
-        rename(module, {"main": unused_name("main", held), entry.function: "main"})
-    for name, function in held.items():
-        set_text(function, "sym_visibility", "public" if name == entry.function else "private")
-        if SIGNATURE in function.attributes:
-            del function.attributes[SIGNATURE]
-    mlir.run_passes(module, ["symbol-dce"])
-    return module
-
-
 def link(into: Module, module: Module, name: str) -> Any:
     """Moves the functions of `module` into another. Returns its `main`, which becomes `name`."""
     taken, held, names = set(functions(into)), functions(module), {}
@@ -113,57 +92,3 @@ def link(into: Module, module: Module, name: str) -> Any:
     for function in held.values():
         into.body.append(function)
     return functions(into)[names["main"]]
-
-
-def check_signature(
-    name: str, function: Any, signature: Signature, weights: Sequence[TensorType] = ()
-) -> None:
-    sides = (
-        ("takes", [*signature.input_types, *weights], function.type.inputs),
-        ("returns", signature.output_types, function.type.results),
-    )
-    for verb, declared, actual in sides:
-        if len(declared) != len(actual):
-            said, found = f"{len(declared)} arrays", str(len(actual))
-        elif wrong := [p for p in zip(declared, actual, strict=True) if not _agree(*p)]:
-            said, found = map(str, wrong[0])
-        else:
-            continue
-        raise ArtifactError(f"its manifest says that {name!r} {verb} {said}, and it {verb} {found}")
-
-
-def _agree(declared: TensorType, actual: Any) -> bool:
-    return bool(mlir_types.tensor_type(declared) == actual)
-
-
-def entries(module: Module, bytecode: bytes) -> dict[str, Entry]:
-    """The public functions of anyone's module, whose bytes are `bytecode`."""
-    found = {}
-    for name, function in functions(module).items():
-        if function.is_external:
-            continue
-        if name == "main" or text_of(function, "sym_visibility") in ("", "public"):
-            try:
-                found[name] = Entry(bytecode, _signature(name, function), name, self_contained=True)
-            except mlir_types.Unsupported as error:
-                refusal = f"hostler has no array of type {error}"
-                found[name] = Entry(bytecode, None, name, refusal, self_contained=True)
-    return found
-
-
-def _signature(name: str, function: Any) -> Signature:
-    if SIGNATURE in function.attributes:
-        try:
-            signature = Signature.from_json(json.loads(text_of(function, SIGNATURE)))
-        except MALFORMED as error:
-            raise ArtifactError(f"the signature of {name!r} is malformed", repr(error)) from None
-        if signature.weights:
-            raise ArtifactError(f"the signature of {name!r} lists weights, and it has none")
-        check_signature(name, function, signature)
-        return signature
-
-    def ports(stem: str, types: Any) -> list[Port]:
-        names = [f"{stem}{index}" for index in range(len(types))]
-        return list(map(Port, names, map(mlir_types.read_type, types, names)))
-
-    return plain_signature(ports("arg", function.type.inputs), ports("out", function.type.results))

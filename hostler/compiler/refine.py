@@ -11,8 +11,7 @@ import numpy as np
 
 from hostler.compiler import mlir, mlir_types, modules
 from hostler.compiler.mlir import Module, func, ir, stablehlo
-from hostler.compiler.signature import Entry
-from hostler.ir.errors import ArtifactError, CompileError, ShapeError
+from hostler.errors import ArtifactError, ShapeError
 from hostler.ir.types import TensorType, show_types
 
 MAX_CALL_DEPTH = 200
@@ -23,15 +22,6 @@ _PASSES = (
     "func.func(stablehlo-check-shape-assertions)",
     "symbol-dce",
 )
-# JAX writes custom calls of these names for the dynamic ops that StableHLO lacks.
-_XLA_DYNAMIC = "stablehlo.dynamic_"
-# XLA has no quantized types.
-_QUANTIZING = ("stablehlo.uniform_quantize", "stablehlo.uniform_dequantize")
-_QUANTIZED_AS_INTEGERS = (
-    "func.func(stablehlo-legalize-quantized-op-to-qdq)",
-    "func.func(stablehlo-legalize-quant-to-math)",
-    "func.func(chlo-legalize-to-stablehlo)",
-)
 
 
 def fix_sizes(module: Module, input_types: Sequence[TensorType]) -> list[TensorType]:
@@ -41,7 +31,7 @@ def fix_sizes(module: Module, input_types: Sequence[TensorType]) -> list[TensorT
     """
     _separate_calls(module, mlir.main_function(module))
     try:
-        mlir.run_passes(module, [*_argument_passes(input_types), "stablehlo-refine-shapes"])
+        mlir.run_passes(module, [*argument_passes(input_types), "stablehlo-refine-shapes"])
         _size_bitcasts(module)
         mlir.run_passes(module, _PASSES)
     except ir.MLIRError as error:
@@ -49,15 +39,15 @@ def fix_sizes(module: Module, input_types: Sequence[TensorType]) -> list[TensorT
         given = show_types(input_types)
         raise ShapeError(f"the program cannot take {given}"[:300], cause[:500]) from None
     _restore_composites(module)
-    return _result_types(module)
+    return result_types(module)
 
 
-def _argument_passes(input_types: Sequence[TensorType]) -> list[str]:
+def argument_passes(input_types: Sequence[TensorType]) -> list[str]:
     types = ",".join(str(mlir_types.tensor_type(type)) for type in input_types)
     return [f"stablehlo-refine-arguments{{types='{types}'}}"] if types else []
 
 
-def _result_types(module: Module) -> list[TensorType]:
+def result_types(module: Module) -> list[TensorType]:
     results = [mlir_types.read_type(t, "out") for t in mlir.main_function(module).type.results]
     if not all(type.is_static for type in results):
         raise ShapeError(f"the sizes of the results {show_types(results)} depend on the data")
@@ -74,28 +64,6 @@ def fix_sizes_as_declared(
             f"the manifest says that the program returns {show_types(output_types)}, "
             f"and it returns {show_types(results)}"
         )
-
-
-def fixed_entry(
-    entry: Entry, input_types: Sequence[TensorType], target: str = mlir.NEWEST_VERSION
-) -> tuple[bytes, list[TensorType]]:
-    """The entry alone as `main`, for these arguments, and the types of its results."""
-    assert entry.signature is not None
-    try:
-        with mlir.context():
-            module, results = modules.open_entry(entry), entry.signature.output_types
-            if any(call.startswith(_XLA_DYNAMIC) for call in modules.custom_calls(module)):
-                mlir.run_passes(module, _argument_passes(input_types))
-                module = mlir.refine_as_xla_does(module)
-                results = _result_types(module)
-            elif entry.signature.is_symbolic or not entry.signature.knows_outputs:
-                results = fix_sizes(module, input_types)
-            if any(op.name in _QUANTIZING for op in modules.operations(module)):
-                mlir.run_passes(module, _QUANTIZED_AS_INTEGERS)
-            return mlir.serialize(module, target), results
-    except mlir.MlirFailure as failure:
-        cause = str(failure).partition("\n")[0][:500]
-        raise CompileError(f"{entry.function} cannot be prepared for XLA", cause) from None
 
 
 def _cause(error: Any) -> str:

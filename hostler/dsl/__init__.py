@@ -1,1 +1,1 @@
-"""What users write with: arrays, tracing, the array API, control flow and transforms."""
+"""The array library: NumPy's functions, `linalg`, `random`, `nn`, `optim` and `ops`."""

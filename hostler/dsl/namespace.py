@@ -2,7 +2,7 @@
 
 from math import e, inf, nan, pi
 
-from hostler.dsl.numpy import fft
+from hostler import fft
 from hostler.dsl.numpy.creation import (
     arange,
     array,

@@ -10,16 +10,18 @@ import builtins
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hostler.dsl import tracing, values
-from hostler.dsl.array import Array, ArrayLike, WeakScalar
-from hostler.dsl.staging import operation, staged
-from hostler.dsl.values import to_axes, to_axis, to_list, to_shape, to_value
-from hostler.ir import build, dtypes, ops, regions
+from hostler.errors import ShapeError
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit, emit_all
-from hostler.ir.errors import ShapeError
+from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Value
 from hostler.ir.types import TensorType
+from hostler.runtime.array import Array, ArrayLike, WeakScalar
+from hostler.runtime.conversion import flatten_arrays, host_array
 from hostler.runtime.devices import DeviceLike
+from hostler.tracing import tracer, values
+from hostler.tracing.eager import operation, staged
+from hostler.tracing.values import to_axes, to_axis, to_list, to_shape, to_value
 
 __all__ = [
     "abs", "acos", "acosh", "add", "and_", "asin", "asinh", "atan", "atan2", "atanh", "bitcast",
@@ -57,7 +59,7 @@ def _unary(op: ops.Op) -> Callable[[ArrayLike], Array]:
 
 def _binary(op: ops.Op) -> Callable[[ArrayLike, ArrayLike], Array]:
     def function(x: ArrayLike, y: ArrayLike, /) -> Value:
-        return build.binary(op, *_alike(x, y))
+        return prims.binary(op, *_alike(x, y))
 
     return _named(function, op)
 
@@ -89,14 +91,14 @@ le, gt, ge = _binary(ops.Le()), _binary(ops.Gt()), _binary(ops.Ge())
 @operation
 def select(pred: ArrayLike, on_true: ArrayLike, on_false: ArrayLike, /) -> Value:
     """`on_true` where the bool `pred` holds, and `on_false` elsewhere."""
-    return build.select(to_value(pred), *_alike(on_true, on_false))
+    return prims.select(to_value(pred), *_alike(on_true, on_false))
 
 
 @operation
 def literal(value: Any, dtype: Any = None, *, device: DeviceLike = None) -> Value:
     """A constant that is part of the program, however large, and never a weight."""
-    array = values.host_array(value, None if dtype is None else dtypes.as_dtype(dtype))
-    return build.constant(array, array.dtype)
+    array = host_array(value, None if dtype is None else dtypes.as_dtype(dtype))
+    return prims.constant(array, array.dtype)
 
 
 def _extreme(dtype: Any, finite: bool, end: int) -> Array:
@@ -120,7 +122,7 @@ def iota(
 ) -> Value:
     """An array in which each element is its own index along `axis`."""
     sizes = to_shape(shape)
-    return build.iota(sizes, to_axis(axis, len(sizes), "iota"), dtypes.as_dtype(dtype))
+    return prims.iota(sizes, to_axis(axis, len(sizes), "iota"), dtypes.as_dtype(dtype))
 
 
 @operation
@@ -128,7 +130,7 @@ def broadcast(x: ArrayLike, shape: Sizes, axes: Axes | None = None) -> Value:
     """Axis i of x becomes axis `axes[i]` of `shape`. By default they are the last axes."""
     value, sizes = to_value(x), to_shape(shape)
     if axes is None:
-        return build.broadcast_to(value, sizes)
+        return prims.broadcast_to(value, sizes)
     return emit(ops.Broadcast(sizes, to_axes(axes, len(sizes), "broadcast")), value)
 
 
@@ -141,13 +143,13 @@ def convert(x: ArrayLike, dtype: Any) -> Value:
 @operation
 def bitcast(x: ArrayLike, dtype: Any) -> Value:
     """The same bits as another dtype. A narrower one adds a last axis, and a wider takes it."""
-    return build.bitcast(to_value(x), dtypes.as_dtype(dtype))
+    return prims.bitcast(to_value(x), dtypes.as_dtype(dtype))
 
 
 @operation
 def reshape(x: ArrayLike, shape: Sizes) -> Value:
     """The same elements, in row-major order, in another shape."""
-    return build.reshape(to_value(x), to_shape(shape))
+    return prims.reshape(to_value(x), to_shape(shape))
 
 
 @operation
@@ -155,21 +157,21 @@ def transpose(x: ArrayLike, permutation: Axes) -> Value:
     """Axis i of the result is axis `permutation[i]` of x."""
     value = to_value(x)
     order = to_list(permutation, "the permutation of transpose")
-    return build.transpose(value, [to_axis(axis, value.rank, "transpose") for axis in order])
+    return prims.transpose(value, [to_axis(axis, value.rank, "transpose") for axis in order])
 
 
 @operation
 def reverse(x: ArrayLike, axes: Axes | int) -> Value:
     """x with its elements in the opposite order along `axes`."""
     value = to_value(x)
-    return build.reverse(value, to_axes(axes, value.rank, "reverse"))
+    return prims.reverse(value, to_axes(axes, value.rank, "reverse"))
 
 
 @operation
 def slice(x: ArrayLike, starts: Sizes, stops: Sizes, steps: Axes | None = None) -> Value:
     """`x[start:stop:step]` on each axis, where 0 <= start <= stop <= size and step >= 1."""
     strides = None if steps is None else [int(step) for step in to_shape(steps)]
-    return build.slice_all(to_value(x), to_shape(starts), to_shape(stops), strides)
+    return prims.slice_all(to_value(x), to_shape(starts), to_shape(stops), strides)
 
 
 def _indices(indices: Sequence[Any]) -> list[Value]:
@@ -179,20 +181,20 @@ def _indices(indices: Sequence[Any]) -> list[Value]:
         narrow = type(index) is not int or -(2**31) <= index < 2**31
         return to_value(index, None if narrow else dtypes.int64)
 
-    return build.as_indices([as_value(index) for index in to_list(indices, "the indices")])
+    return prims.as_indices([as_value(index) for index in to_list(indices, "the indices")])
 
 
 @operation
 def dynamic_slice(x: ArrayLike, starts: Sequence[ArrayLike], sizes: Sizes) -> Value:
     """A window of x at one scalar start per axis. Starts are clamped so that the window fits."""
-    return build.dynamic_slice(to_value(x), _indices(starts), to_shape(sizes))
+    return prims.dynamic_slice(to_value(x), _indices(starts), to_shape(sizes))
 
 
 @operation
 def dynamic_update_slice(x: ArrayLike, update: ArrayLike, starts: Sequence[ArrayLike]) -> Value:
     """x with a window replaced by `update`. Starts are clamped so that the window fits."""
     target, window = _alike(x, update)
-    return build.dynamic_update(target, window, _indices(starts))
+    return prims.dynamic_update(target, window, _indices(starts))
 
 
 @operation
@@ -201,7 +203,7 @@ def concat(arrays: Sequence[ArrayLike], axis: int = 0) -> Value:
     parts = [to_value(x) for x in to_list(arrays, "the arrays of concat")]
     if not parts:
         raise ShapeError("concat needs at least one array")
-    return build.concat(parts, to_axis(axis, parts[0].rank, "concat"))
+    return prims.concat(parts, to_axis(axis, parts[0].rank, "concat"))
 
 
 @operation
@@ -223,12 +225,12 @@ def gather(
     The result has the indices' shape, then the other axes of x. With `sizes` each index starts a
     window, and the result has the indices' shape, then every axis of x.
     """
-    value, starts = to_value(x), build.broadcast_together(*_indices(indices))
+    value, starts = to_value(x), prims.broadcast_together(*_indices(indices))
     listed = to_axes(axes, value.rank, "gather")
     if sizes is not None:
         return emit(ops.Gather(listed, to_shape(sizes)), value, *starts)
     windows = emit(ops.Gather(listed, (1,) * len(listed)), value, *starts)
-    return build.squeeze(windows, [starts[0].rank + axis for axis in listed])
+    return prims.squeeze(windows, [starts[0].rank + axis for axis in listed])
 
 
 @operation
@@ -246,12 +248,12 @@ def scatter(
     Updates out of range are dropped. Where "set" writes twice, the last update stays. `unique`
     promises that no element is written twice.
     """
-    (target, new), starts = _alike(x, updates), build.broadcast_together(*_indices(indices))
+    (target, new), starts = _alike(x, updates), prims.broadcast_together(*_indices(indices))
     listed = to_axes(axes, target.rank, "scatter")
     if starts and new.rank < starts[0].rank + target.rank:
         shape = (*starts[0].shape, *ops.without_axes(target.shape, listed))
-        return build.put(
-            target, listed, starts, build.broadcast_to(new, shape), combine, bool(unique)
+        return prims.put(
+            target, listed, starts, prims.broadcast_to(new, shape), combine, bool(unique)
         )
     return emit(ops.Scatter(listed, combine, bool(unique)), target, new, *starts)
 
@@ -311,7 +313,7 @@ def triangular_solve(
     matrix, sides = _alike(a, b)
     if sides.rank and sides.rank == matrix.rank - 1:
         axis = -1 if left else -2
-        return build.squeeze(emit(op, matrix, build.expand_dims(sides, axis)), axis)
+        return prims.squeeze(emit(op, matrix, prims.expand_dims(sides, axis)), axis)
     return emit(op, matrix, sides)
 
 
@@ -353,7 +355,7 @@ def reduce(
     The order is the device's choice, so the body must be associative and commutative, and the
     initial values must be its identity.
     """
-    tracing.check_callable(body, "the body of reduce")
+    tracer.check_callable(body, "the body of reduce")
     arrays = _Operands(operands, "reduce")
 
     def combine(a: list[Value], b: list[Value]) -> list[Value]:
@@ -372,7 +374,7 @@ def sort(
 
     It must be a strict weak order, which `<` is not where there are NaNs.
     """
-    tracing.check_callable(comparator, "the comparator of sort")
+    tracer.check_callable(comparator, "the comparator of sort")
     arrays = _Operands(operands, "sort")
 
     def goes_before(a: list[Value], b: list[Value]) -> Value:
@@ -385,23 +387,23 @@ def sort(
 @staged
 def map(function: Callable[..., Any], *operands: ArrayLike) -> Any:
     """Applies a function of scalars at each position of the arrays. It may return a tree."""
-    tracing.check_callable(function, "the first argument of map")
-    arrays = build.broadcast_together(*(to_value(x) for x in operands), operation="map")
-    traced = tracing.trace(function, [x.type.scalar for x in arrays])
+    tracer.check_callable(function, "the first argument of map")
+    arrays = prims.broadcast_together(*(to_value(x) for x in operands), operation="map")
+    traced = tracer.trace(function, [x.type.scalar for x in arrays])
     return traced.call(ops.Map(len(arrays), traced.graph), [Array(x) for x in arrays])
 
 
 @staged
 def call(function: Callable[..., Any], *args: Any, name: str | None = None) -> Any:
     """`function(*args)` as a named function, which is lowered once for each signature."""
-    tracing.check_callable(function, "the first argument of call")
-    leaves, structure = tracing.flatten_arrays(args, "an argument")
+    tracer.check_callable(function, "the first argument of call")
+    leaves, structure = flatten_arrays(args, "an argument")
     arguments = [values.to_traced(leaf) for leaf in leaves]
-    traced = tracing.trace(
+    traced = tracer.trace(
         lambda *arrays: function(*structure.unflatten(arrays)),
-        [tracing.parameter_of(x) for x in arguments],
-        tracing.leaf_names(function, args, {}),
+        [tracer.parameter_of(x) for x in arguments],
+        tracer.leaf_names(function, args, {}),
     )
     return traced.call(
-        ops.Call(str(name or tracing.function_name(function)), traced.graph), arguments
+        ops.Call(str(name or tracer.function_name(function)), traced.graph), arguments
     )

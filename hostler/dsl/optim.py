@@ -14,19 +14,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.nn.arguments import floats, to_fraction, to_number
 from hostler.dsl.numpy.arguments import type_of
 from hostler.dsl.numpy.creation import zeros_like
-from hostler.dsl.staging import operation, user_facing
-from hostler.dsl.values import to_value
-from hostler.ir import build, dtypes, ops
+from hostler.errors import ArgumentError, DTypeError, ShapeError, user_facing
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import closed_graph, emit, emit_all
-from hostler.ir.errors import ArgumentError, DTypeError, ShapeError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
 from hostler.runtime import trees
+from hostler.runtime.array import Array, ArrayLike
 from hostler.runtime.sharding import NamedSharding
-from hostler.transforms.activations import widened
+from hostler.tracing.eager import operation
+from hostler.tracing.values import to_value
+from hostler.transforms.expand.activations import widened
 
 __all__ = ["Optimizer", "adamw", "clip_by_global_norm", "sgd"]
 
@@ -66,15 +67,15 @@ class _AdamW:
             return -emit(ops.Expm1(), step * math.log(decay)) if decay else 1.0
 
         mean = self.b1 * old[0] + (1 - self.b1) * g
-        square = self.b2 * old[1] + (1 - self.b2) * build.square(g)
-        change = rate / share(self.b1) * mean / (build.sqrt(square / share(self.b2)) + self.eps)
+        square = self.b2 * old[1] + (1 - self.b2) * prims.square(g)
+        change = rate / share(self.b1) * mean / (prims.sqrt(square / share(self.b2)) + self.eps)
         return [w * (1 - rate * self.weight_decay) - change, mean, square]
 
 
 @operation
 def _blank(weights: Sequence[ArrayLike], count: int) -> Any:
     types = [widened(to_value(w)).type for w in weights]
-    return build.constant(0, dtypes.int32), [list(map(build.zeros, types)) for _ in range(count)]
+    return prims.constant(0, dtypes.int32), [list(map(prims.zeros, types)) for _ in range(count)]
 
 
 @operation
@@ -98,12 +99,12 @@ def _step(
         wide = dtypes.accumulator(w.dtype)
         if (own_rate := to_value(rate, wide)).rank:
             raise ShapeError(f"a learning rate is one number, not {own_rate.type}")
-        operands = [own_rate, *(build.convert(x, wide) for x in (count, w, g, *slots))]
+        operands = [own_rate, *(prims.convert(x, wide) for x in (count, w, g, *slots))]
         # Weights of one shape share a function, which is traced and lowered once.
         if (types := tuple(x.type for x in operands)) not in updates:
             updates[types] = ops.Call("update", closed_graph(rule, types))
         new, *slots = emit_all(updates[types], *operands)
-        rows.append([build.convert(new, w.dtype), *slots])
+        rows.append([prims.convert(new, w.dtype), *slots])
     return count, [[row[column] for row in rows] for column in range(len(columns) - 1)]
 
 
@@ -196,12 +197,12 @@ def adamw(
 def _clipped(leaves: Sequence[ArrayLike], limit: ArrayLike) -> list[Value]:
     values = [floats("clip_by_global_norm", leaf)[0] for leaf in leaves]
     sums = floats(
-        "clip_by_global_norm", *(build.reduce_sum(build.square(widened(x))) for x in values)
+        "clip_by_global_norm", *(prims.reduce_sum(prims.square(widened(x))) for x in values)
     )
-    norm = build.sqrt(build.reduce_sum(build.stack(sums)))
+    norm = prims.sqrt(prims.reduce_sum(prims.stack(sums)))
     most = to_value(limit, norm.dtype)
-    scale = build.select(norm <= most, 1, most / norm)
-    return [build.convert(build.convert(x, scale.dtype) * scale, x.dtype) for x in values]
+    scale = prims.select(norm <= most, 1, most / norm)
+    return [prims.convert(prims.convert(x, scale.dtype) * scale, x.dtype) for x in values]
 
 
 @user_facing

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from hostler.errors import Error
 from hostler.grammar.attributes import Attributes
 from hostler.grammar.syntax import Source, Syntax, suggestion
-from hostler.ir import build, constraints, dims, ops, specs, symbolic
+from hostler.ir import constraints, dims, ops, specs, symbolic
 from hostler.ir.builder import Builder, emit, emit_all
-from hostler.ir.errors import Error
+from hostler.ir.emit import prims
 from hostler.ir.graph import Graph, Value
 
 # Tracing stops at 48, and a transform adds a few.
@@ -205,7 +206,7 @@ class _Scope:
         def fill(number: Syntax) -> Value:
             like = arrays[-1] if arrays else self.value(number)
             scalar = np.frombuffer(self.attributes.element(number, like.dtype), like.dtype)
-            return build.broadcast(emit(ops.Literal.of(scalar.reshape(()))), like.shape, ())
+            return prims.broadcast(emit(ops.Literal.of(scalar.reshape(()))), like.shape, ())
 
         return [x if isinstance(x, Value) else fill(x) for x in found]
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import lark
 
-from hostler.ir.errors import Error, ParseError
-from hostler.ir.location import UNKNOWN, Location
+from hostler.errors import Error, ParseError
+from hostler.location import UNKNOWN, Location
 
 MAX_BRACKETS = 100
 # Python itself refuses to read a much longer integer.

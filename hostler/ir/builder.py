@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from hostler.ir.errors import Error, TraceError
+from hostler.errors import Error, TraceError
 from hostler.ir.graph import Graph, Node, Value
-from hostler.ir.location import Location, user_location
 from hostler.ir.ops.base import Op
 from hostler.ir.ops.structure import Broadcast, Iota, Literal, SizeValue
 from hostler.ir.types import TensorType
+from hostler.location import Location, user_location
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import NamedTuple
 
+from hostler.errors import ShapeError
 from hostler.ir import dims
 from hostler.ir.dims import Shape, Size, Symbol
-from hostler.ir.errors import ShapeError
 
 _assumed: ContextVar[list[tuple[Size, Size]] | None] = ContextVar("assumed", default=None)
 

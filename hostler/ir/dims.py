@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from hostler.ir.errors import ShapeError
+from hostler.errors import ShapeError
 
 
 class Symbol(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from hostler.ir.errors import DTypeError
+from hostler.errors import DTypeError
 
 DType = np.dtype[Any]
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from hostler.ir.dims import Shape
 from hostler.ir.dtypes import DType
-from hostler.ir.location import Location
 from hostler.ir.types import TensorType
+from hostler.location import Location
 
 if TYPE_CHECKING:
     from hostler.ir.ops.base import Op
@@ -21,7 +21,7 @@ _Operator = Callable[["Value", Any], "Value"]
 class Value:
     """An SSA value: a result of `node`, or a graph input, which may have a name.
 
-    `ir.build` gives it operators that add nodes to the graph being built. `==` is identity.
+    `emit.prims` gives it operators that add nodes to the graph being built. `==` is identity.
     """
 
     __slots__ = ("name", "node", "owner", "type")

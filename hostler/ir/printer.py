@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from hostler.errors import ParseError
 from hostler.ir import dims, dtypes, ops, symbolic
 from hostler.ir.dims import Symbol
 from hostler.ir.dtypes import DType
-from hostler.ir.errors import ParseError
 from hostler.ir.graph import Graph, Node, Value
 
 # The most elements that one written value fills, so that a short text cannot claim much memory.

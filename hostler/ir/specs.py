@@ -10,9 +10,9 @@ import unicodedata
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from hostler.errors import ArgumentError, ParseError
 from hostler.ir import dims, dtypes
 from hostler.ir.dims import Dim, Size
-from hostler.ir.errors import ArgumentError, ParseError
 from hostler.ir.types import TensorType
 
 Bounds = Mapping[str, tuple[int, int | None]]

@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from hostler.errors import DTypeError, ShapeError
 from hostler.ir import constraints, dims, ops
 from hostler.ir.builder import Builder, emit_all, interpret
 from hostler.ir.constraints import Constraint
 from hostler.ir.dims import Dim, Size
-from hostler.ir.errors import DTypeError, ShapeError
 from hostler.ir.graph import Graph, Node, Value
 from hostler.ir.types import TensorType
 

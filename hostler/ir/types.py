@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from hostler.errors import ShapeError
 from hostler.ir import dims, dtypes
 from hostler.ir.constraints import fits
 from hostler.ir.dims import Dim, Shape, Size
 from hostler.ir.dtypes import DType
-from hostler.ir.errors import ShapeError
 
 MAX_RANK = 64
 # XLA aborts when a size in bytes overflows, so far larger arrays than any memory stop here.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hostler.ir.errors import CompileError, Error
+from hostler.errors import CompileError, Error
 from hostler.ir.graph import Graph
 from hostler.ir.types import show_types
 

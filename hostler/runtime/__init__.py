@@ -1,1 +1,1 @@
-"""Devices, buffers and executables: everything between a portable artifact and its results."""
+"""Devices, buffers, `Array`, the dispatcher, the caches of executables, and `Model`."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hostler.ir.errors import DeviceError
+from hostler.errors import DeviceError
 from hostler.ir.types import TensorType
 from hostler.runtime import pjrt
 from hostler.runtime.devices import Device

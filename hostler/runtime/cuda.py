@@ -12,7 +12,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from hostler.ir.errors import DeviceError
+from hostler.errors import DeviceError
 from hostler.runtime import pjrt
 
 INSTALL_HINT = (

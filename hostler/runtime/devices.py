@@ -9,7 +9,7 @@ import re
 import threading
 from typing import Any
 
-from hostler.ir.errors import ArgumentError, DeviceError
+from hostler.errors import ArgumentError, DeviceError
 from hostler.runtime import cuda, pjrt
 
 _CLIENTS: dict[str, Any] = {"cpu": pjrt.cpu_client, "gpu": cuda.client}

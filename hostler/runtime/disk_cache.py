@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hostler.ir.errors import ArgumentError
+from hostler.errors import ArgumentError
 from hostler.runtime import pjrt
 
 DEFAULT_MEGABYTES = 512

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from hostler.ir.errors import ArgumentError, DeviceError
+from hostler.errors import ArgumentError, DeviceError
 from hostler.runtime import devices, pjrt
 
 __all__ = ["initialize", "is_initialized", "process_count", "process_index"]

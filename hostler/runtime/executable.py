@@ -7,13 +7,13 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 
-from hostler.ir.errors import CheckError, CompileError
+from hostler.errors import CheckError, CompileError
 from hostler.ir.types import TensorType
 from hostler.runtime import disk_cache, pjrt, sharding
 from hostler.runtime.buffers import Placed, check_result_sizes
 from hostler.runtime.pjrt import Buffer
 from hostler.runtime.sharding import Mesh, NamedSharding, Place, Target
-from hostler.runtime.specialize import Options, Specialized, specialize
+from hostler.specialize.core import Options, Specialized, specialize
 
 
 class Executable:

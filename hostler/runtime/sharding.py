@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hostler.ir.errors import ArgumentError, DeviceError, ShapeError
+from hostler.errors import ArgumentError, DeviceError, ShapeError
 from hostler.ir.ops import Split, check_split
 from hostler.ir.types import TensorType
 from hostler.runtime import devices as device_registry

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from hostler.ir.errors import Error, ShapeError, TraceError
+from hostler.errors import Error, ShapeError, TraceError
 from hostler.runtime import pjrt
 from hostler.runtime.pjrt import TreeDef
 

@@ -9,8 +9,9 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from hostler.ir import build, dtypes, ops, regions
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import closed_graph, copy_node, current, emit_all, inline, interpret
+from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Graph, Node, Value
 from hostler.ir.types import TensorType
 from hostler.transforms.decompose import DECOMPOSITIONS
@@ -28,7 +29,7 @@ def order_effects(graph: Graph) -> Graph:
     """For an expanded graph, whose only regions with effects are of cond, while and call."""
     if not graph.has_effects:
         return graph
-    return closed_graph(lambda *xs: _run(graph, build.zeros(_TURN), xs)[1:], graph.input_types)
+    return closed_graph(lambda *xs: _run(graph, prims.zeros(_TURN), xs)[1:], graph.input_types)
 
 
 def _run(graph: Graph, turn: Value, xs: Sequence[Value]) -> Values:
@@ -71,15 +72,15 @@ def _run_node(node: Node, turn: Value, xs: Values) -> Values:
     failing = op.replace(options=tuple(options.items()))
     # A check that holds does not call the host.
     return regions.cond(
-        build.reduce_all(xs[0]), [lambda: emit_all(failing, turn, *xs), lambda: [turn]]
+        prims.reduce_all(xs[0]), [lambda: emit_all(failing, turn, *xs), lambda: [turn]]
     )
 
 
 def _has_nan(values: Sequence[Value]) -> Value:
-    found = build.constant(False, dtypes.bool_)
+    found = prims.constant(False, dtypes.bool_)
     for x in values:
         if x.dtype in dtypes.INEXACT:
-            found = found | build.reduce_any(build.is_nan(x))
+            found = found | prims.reduce_any(prims.is_nan(x))
     return found
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from hostler.ir import build, dims, ops, regions
+from hostler.ir import dims, ops
 from hostler.ir.builder import Builder, copy_node, current, emit, emit_all, inline, region
 from hostler.ir.dims import Size
+from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Graph, Node, Value
 from hostler.transforms.dead_code import remove_dead_code
 from hostler.transforms.dependence import flagged, unflagged
@@ -172,11 +173,11 @@ def _sum_over_steps(term: Value, stacks: dict[Value, Value]) -> Value:
     assert term.node is not None
     op, operands = term.node.op, term.node.operands
     if isinstance(op, ops.ReduceSum):
-        return build.reduce_sum(stacks[operands[0]], [0, *(axis + 1 for axis in op.axes)])
+        return prims.reduce_sum(stacks[operands[0]], [0, *(axis + 1 for axis in op.axes)])
     if isinstance(op, ops.DotGeneral):
         if op.contracting == ((0,), (0,)) and not op.batch[0]:
             # To sum over two axes, XLA would first make a transposed copy of a stack.
-            return emit(op, *(build.flatten_axes(stacks[x], (0, 1)) for x in operands))
+            return emit(op, *(prims.flatten_axes(stacks[x], (0, 1)) for x in operands))
         summed = tuple((0, *(axis + 1 for axis in axes)) for axes in op.contracting)
         batch = tuple(tuple(axis + 1 for axis in axes) for axes in op.batch)
         return emit(op.replace(contracting=summed, batch=batch), *(stacks[x] for x in operands))

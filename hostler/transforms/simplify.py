@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hostler.ir import build, dtypes, ops
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import current, inline
+from hostler.ir.emit import prims
 from hostler.ir.graph import Graph, Node, Value
 from hostler.ir.table import RuleTable
 from hostler.ir.types import TensorType
@@ -30,7 +31,7 @@ def _merge_and_fold(graph: Graph) -> Graph:
     def visit(node: Node, operands: list[Value]) -> Sequence[Value]:
         op = node.op.map_regions(simplify) if node.op.region_fields else node.op
         types = [result.type for result in node.results]
-        if isinstance(op, ops.Cond) and (known := build.splat_of(operands[0])) is not None:
+        if isinstance(op, ops.Cond) and (known := prims.splat_of(operands[0])) is not None:
             branch = int(known) if 0 <= known < len(op.branches) else -1
             return inline(op.branches[branch], operands[1:])
         if isinstance(op, ops.Scan | ops.While) and (hoisted := hoist(op, operands)) is not None:
@@ -50,7 +51,7 @@ def _fold(op: ops.Op, operands: list[Value], types: list[TensorType]) -> list[Va
     if len(types) != 1:
         return None
     if types[0].size == 0:
-        return [build.zeros(types[0])]
+        return [prims.zeros(types[0])]
     rule = FOLDS.get(type(op))
     folded = rule(op, types[0], *operands) if rule else None
     return None if folded is None else [folded]
@@ -63,33 +64,33 @@ def _source(x: Value, op_class: type[ops.Op]) -> Value | None:
 
 def _is_one(x: Value) -> bool:
     # Multiplying by a complex 1 turns an infinite part into NaN, so it is no identity.
-    return x.dtype in dtypes.REAL and bool(build.splat_of(x) == 1)
+    return x.dtype in dtypes.REAL and bool(prims.splat_of(x) == 1)
 
 
 @FOLDS.rule(ops.Reverse, ops.Slice)
 def _rearranged_scalar(op: ops.Op, result: TensorType, x: Value) -> Value | None:
     scalar = _source(x, ops.Broadcast)
-    return build.broadcast(scalar, result.shape, ()) if scalar and scalar.rank == 0 else None
+    return prims.broadcast(scalar, result.shape, ()) if scalar and scalar.rank == 0 else None
 
 
 @FOLDS.rule(ops.Reshape)
 def _reshape(op: ops.Reshape, result: TensorType, x: Value) -> Value | None:
     if source := _source(x, ops.Reshape):
-        return build.reshape(source, op.shape)
+        return prims.reshape(source, op.shape)
     return _rearranged_scalar(op, result, x)
 
 
 @FOLDS.rule(ops.Transpose)
 def _transpose(op: ops.Transpose, result: TensorType, x: Value) -> Value | None:
     if x.node is not None and isinstance(inner := x.node.op, ops.Transpose):
-        return build.transpose(x.node.operands[0], [inner.permutation[a] for a in op.permutation])
+        return prims.transpose(x.node.operands[0], [inner.permutation[a] for a in op.permutation])
     return _rearranged_scalar(op, result, x)
 
 
 @FOLDS.rule(ops.Broadcast)
 def _broadcast(op: ops.Broadcast, result: TensorType, x: Value) -> Value | None:
     if x.node is not None and isinstance(inner := x.node.op, ops.Broadcast):
-        return build.broadcast(x.node.operands[0], op.shape, [op.axes[a] for a in inner.axes])
+        return prims.broadcast(x.node.operands[0], op.shape, [op.axes[a] for a in inner.axes])
     return None
 
 
@@ -115,5 +116,5 @@ def _first_power(op: ops.Op, result: TensorType, x: Value, n: Value) -> Value | 
 
 @FOLDS.rule(ops.Select)
 def _select(op: ops.Op, result: TensorType, pick: Value, x: Value, y: Value) -> Value | None:
-    known = True if x is y else build.splat_of(pick)
+    known = True if x is y else prims.splat_of(pick)
     return None if known is None else x if known else y

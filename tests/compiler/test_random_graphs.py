@@ -8,7 +8,7 @@ import pytest
 import hostler as hl
 from hostler.ir import ops
 from hostler.ir.verifier import verify
-from hostler.transforms.expand import prepare
+from hostler.transforms.pipeline import prepare
 from tests.interpreter import interpret
 from tests.random_graphs import random_graph
 

@@ -3,10 +3,11 @@
 import numpy as np
 
 import hostler as hl
-from hostler.compiler import mlir, modules, refine
-from hostler.compiler.bundle import Contents
-from hostler.compiler.pipeline import compile_graph
-from hostler.compiler.signature import Entry
+from hostler.artifact.bundle import Contents
+from hostler.artifact.entries import fixed_entry
+from hostler.artifact.portable import compile_graph
+from hostler.artifact.signature import Entry
+from hostler.compiler import mlir, modules
 
 SOURCE = """
 def scaled(by: i32[], x: f32[m]) {
@@ -34,7 +35,7 @@ func.func private @nothing(%code: tensor<i32>, %x: tensor<?xf32>) { return }
 def composites(artifact):
     """Each composite after sizes are fixed for an f32[3], as text."""
     types = hl.trace(hl.sin, "f32[3]").input_types
-    bytecode, _ = refine.fixed_entry(artifact._contents.entries["main"], types)
+    bytecode, _ = fixed_entry(artifact._contents.entries["main"], types)
     with mlir.context():
         module = mlir.deserialize(bytecode)
         found = [op for op in modules.operations(module) if op.name == "stablehlo.composite"]

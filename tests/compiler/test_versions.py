@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import hostler as hl
-from hostler.compiler import mlir, versions
+from hostler.artifact import versions
+from hostler.compiler import mlir
 from hostler.ir import ops
 from hostler.ir.builder import closed_graph, emit
 

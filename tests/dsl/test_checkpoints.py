@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hostler as hl
-from hostler.compiler import blocks, tensor_file
+from hostler.artifact import mapped, safetensors
 from hostler.ir.types import TensorType
 
 TREE = {"w": np.arange(6, dtype=np.float32).reshape(2, 3), "step": 3}
@@ -63,17 +63,17 @@ def test_a_tree_that_does_not_fit_is_named(tmp_path):
 def test_a_block_is_refused_if_and_only_if_a_stretch_under_it_is_damaged(
     tmp_path, rng, monkeypatch
 ):
-    monkeypatch.setattr(blocks, "STRETCH_BYTES", 32)
+    monkeypatch.setattr(mapped, "CRC_BLOCK_BYTES", 32)
     array, sums = np.arange(4 * 6 * 20, dtype=np.int32).reshape(4, 6, 20), bytearray()
-    whole = b"".join(blocks.summed(tensor_file.chunks({"x": array}), sums))
+    whole = b"".join(mapped.summed(safetensors.chunks({"x": array}), sums))
     start, refused = len(whole) - array.nbytes, 0
     for number in range(100):
         data, damaged = bytearray(whole), rng.integers(start, len(whole))
         data[damaged] ^= 1
         (path := tmp_path / str(number)).write_bytes(data)
         with open(path, "rb") as file:
-            checked = blocks.CheckedFile(file, 0, len(data), bytes(sums), "it")
-        stored = blocks.Stored(checked, start, TensorType(array.shape, array.dtype))
+            checked = mapped.CheckedFile(file, 0, len(data), bytes(sums), "it")
+        stored = mapped.Stored(checked, start, TensorType(array.shape, array.dtype))
         index = tuple(slice(rng.integers(2), n - rng.integers(2) * n // 2) for n in array.shape)
         if damaged // 32 in (start + 4 * array[index]) // 32:
             refused += 1

@@ -12,8 +12,8 @@ import pytest
 import safetensors.numpy
 
 import hostler as hl
-from hostler.dsl import model as model_module
-from hostler.dsl import tracing
+from hostler.runtime import model as model_module
+from hostler.tracing import tracer
 
 SUFFIXES = [".hostler", ".mlirbc", ".mlir"]
 W = np.arange(12, dtype=np.float32).reshape(4, 3)
@@ -202,7 +202,7 @@ def test_each_shape_is_compiled_once_and_nothing_is_traced(monkeypatch):
     original = model_module.Executable
     monkeypatch.setattr(model_module, "Executable", lambda *a: compiled.append(a) or original(*a))
     on_device = hl.asarray(X)
-    monkeypatch.setattr(tracing, "trace", None)
+    monkeypatch.setattr(tracer, "trace", None)
     model = hl.load(artifact)
     for x in (X, X[:0], on_device, on_device, X[:0]):
         np.testing.assert_array_equal(model(x), np.asarray(x) @ W)

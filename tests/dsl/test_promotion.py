@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import hostler as hl
-from hostler.dsl.promotion import join, settle
 from hostler.ir import dtypes
+from hostler.ir.promotion import join, settle
 
 STANDARD_FLOATS = {hl.float32, hl.float64, hl.complex64, hl.complex128}
 

@@ -16,7 +16,13 @@ print(*sys.modules)
 
 def test_a_small_program_loads_only_what_it_needs():
     done = subprocess.run([sys.executable, "-c", _SMALL_PROGRAM], capture_output=True, check=True)
-    later = {"dsl.nn", "dsl.linalg", "dsl.random", "runtime.kernels.swap", "transforms.derivatives"}
+    later = {
+        "dsl.nn",
+        "dsl.linalg",
+        "dsl.random",
+        "specialize.kernels.swap",
+        "transforms.derivatives",
+    }
     assert {f"hostler.{name}" for name in later}.isdisjoint(done.stdout.decode().split())
 
 

@@ -10,7 +10,7 @@ from hostler.ir import dtypes, ops
 from hostler.ir.builder import closed_graph, emit
 from hostler.ir.dims import Dim
 from hostler.ir.types import TensorType
-from hostler.transforms.expand import prepare
+from hostler.transforms.pipeline import prepare
 from tests.table import CASES
 
 

@@ -10,7 +10,7 @@ from hostler.compiler.lowering import LOWERINGS
 from hostler.ir import dtypes, ops
 from hostler.transforms.batching import BATCHING
 from hostler.transforms.decompose import DECOMPOSITIONS
-from hostler.transforms.expand import EXPANSIONS
+from hostler.transforms.expand.rules import EXPANSIONS
 from tests.table import CASES, leaves, run_together
 
 FLOAT8 = [dtype for dtype in dtypes.NAMES if dtype in dtypes.FLOAT and dtype.itemsize == 1]

@@ -3,9 +3,9 @@ import pytest
 import hostler as hl
 from hostler.ir import ops
 from hostler.ir.graph import Graph, Node, Value
-from hostler.ir.location import Location
 from hostler.ir.specs import parse_type
 from hostler.ir.verifier import verify
+from hostler.location import Location
 
 FLOAT, INT = parse_type("f32[2]"), parse_type("i32[2]")
 X, I = Value(FLOAT, None), Value(INT, None)  # noqa: E741

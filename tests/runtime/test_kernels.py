@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 import hostler as hl
+from hostler.artifact.portable import compile_graph
 from hostler.compiler import mlir, modules
-from hostler.compiler.pipeline import compile_graph
 from hostler.ir.builder import emit_all
-from hostler.runtime import tuning
 from hostler.runtime.executable import Executable
-from hostler.runtime.kernels.swap import KERNELS
-from hostler.runtime.kernels.table import Kernel
-from hostler.runtime.kernels.vendor_call import VendorCall
-from hostler.runtime.specialize import Options
-from hostler.transforms.expand import prepare
+from hostler.specialize import tuning
+from hostler.specialize.core import Options
+from hostler.specialize.kernels.swap import KERNELS
+from hostler.specialize.kernels.table import Kernel
+from hostler.specialize.kernels.vendor_call import VendorCall
+from hostler.transforms.pipeline import prepare
 
 
 def both_ways(function, *arguments):

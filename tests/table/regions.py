@@ -4,15 +4,16 @@ import numpy as np
 
 import hostler as hl
 from hostler import ops
-from hostler.ir import build, dtypes
+from hostler.ir import dtypes
 from hostler.ir.dtypes import ALL, NUMBER, ORDERED, REAL
+from hostler.ir.emit import prims
 from tests.table.case import WIDE, Arg, Case
 
 SCALAR, MODEST = Arg(""), Arg(low=-1.2, high=1.2)
 
 
 def _fold(name, oracle, takes, arg):
-    fold = getattr(build, name)
+    fold = getattr(prims, name)
     return Case(
         name,
         lambda x: tuple(hl.Array(fold(x._data, axes)) for axes in (0, 1, None)),

@@ -3,7 +3,7 @@ import pytest
 
 import hostler as hl
 from hostler.ir import ops
-from hostler.transforms.expand import prepare
+from hostler.transforms.pipeline import prepare
 from hostler.transforms.simplify import simplify
 
 

@@ -4,8 +4,8 @@ from hostler.compiler.lowering import (
     arithmetic,
     control,
     corrections,
-    foreign,
     fourier,
+    module_call,
     structure,
     windows,
 )
@@ -16,9 +16,9 @@ __all__ = [
     "arithmetic",
     "control",
     "corrections",
-    "foreign",
     "fourier",
     "lower",
+    "module_call",
     "structure",
     "windows",
 ]

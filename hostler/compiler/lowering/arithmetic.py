@@ -6,7 +6,8 @@ from typing import Any
 
 from hostler.compiler.lowering.scope import LOWERINGS, Scope
 from hostler.compiler.mlir import MlirValue, chlo, ir, stablehlo
-from hostler.ir import build, dtypes, ops
+from hostler.ir import dtypes, ops
+from hostler.ir.emit import prims
 from hostler.ir.graph import Node
 
 DIRECT: dict[type[ops.Op], Any] = {
@@ -85,7 +86,7 @@ def _abs(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
 @LOWERINGS.rule(ops.Sign)
 def _sign(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
     if node.operands[0].dtype in dtypes.UNSIGNED:
-        return scope.compose(lambda value: build.minimum(value, 1), node, node.operands, x)
+        return scope.compose(lambda value: prims.minimum(value, 1), node, node.operands, x)
     return stablehlo.sign(x)
 
 
@@ -123,7 +124,7 @@ def _cholesky(scope: Scope, node: Node, a: MlirValue) -> MlirValue:
     op: Any = node.op
     factor = stablehlo.cholesky(a, lower=ir.BoolAttr.get(op.lower))
     # StableHLO leaves the other triangle to the device.
-    return scope.compose(lambda x: build.triangle(x, op.lower), node, node.results, factor)
+    return scope.compose(lambda x: prims.triangle(x, op.lower), node, node.results, factor)
 
 
 @LOWERINGS.rule(ops.TriangularSolve)

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from math import inf, nan, pi
 from typing import NamedTuple
 
-from hostler.ir import build, dtypes, ops
-from hostler.ir.build import equal, is_finite, is_nan, select
+from hostler.ir import dtypes, ops
+from hostler.ir.emit import prims
+from hostler.ir.emit.prims import equal, is_finite, is_nan, select
 from hostler.ir.graph import Value
 
 # Where a condition holds, the real and the imaginary part. None leaves a part as it is.
@@ -41,7 +42,7 @@ def _sqrt(a: Value, b: Value) -> list[Row]:
 
 
 def _log(a: Value, b: Value) -> list[Row]:
-    return [(equal(build.absolute(a), inf) | equal(b, inf), inf, None)]
+    return [(equal(prims.absolute(a), inf) | equal(b, inf), inf, None)]
 
 
 def _sinh(a: Value, b: Value) -> list[Row]:
@@ -90,21 +91,21 @@ EDGES: dict[type[ops.Op], Edges] = {
 
 def reflected(edges: Edges, z: Value) -> Value:
     """The operand, in the quadrant or the half plane of the table."""
-    a, b = build.real(z), build.imag(z)
-    return build.make_complex(build.absolute(a) if edges.parity else a, build.absolute(b))
+    a, b = prims.real(z), prims.imag(z)
+    return prims.make_complex(prims.absolute(a) if edges.parity else a, prims.absolute(b))
 
 
 def _negated_by(sign: Value, x: Value) -> Value:
-    return select(build.bitcast(sign, dtypes.integer_of_width(sign.dtype, signed=True)) < 0, -x, x)
+    return select(prims.bitcast(sign, dtypes.integer_of_width(sign.dtype, signed=True)) < 0, -x, x)
 
 
 def mended(edges: Edges, z: Value, result: Value) -> Value:
     """f(z), from what XLA gives for `reflected(z)`."""
     folded = reflected(edges, z)
-    parts = [build.real(folded), build.imag(folded)]
+    parts = [prims.real(folded), prims.imag(folded)]
     # NaN beside a finite part gives NaN in both, unless a row says otherwise.
     lost = (is_nan(parts[0]) & is_finite(parts[1])) | (is_finite(parts[0]) & is_nan(parts[1]))
-    u, v = select(lost, nan, build.real(result)), select(lost, nan, build.imag(result))
+    u, v = select(lost, nan, prims.real(result)), select(lost, nan, prims.imag(result))
     for where, real, imaginary in edges.rows(*(parts[::-1] if edges.circular else parts)):
         if edges.circular and edges.parity == "odd":
             real, imaginary = imaginary, real
@@ -113,15 +114,15 @@ def mended(edges: Edges, z: Value, result: Value) -> Value:
         u = u if real is None else select(where, real, u)
         v = v if imaginary is None else select(where, imaginary, v)
     if edges.parity == "odd":
-        u = _negated_by(build.real(z), u)
+        u = _negated_by(prims.real(z), u)
     elif edges.parity == "even":
-        v = _negated_by(build.real(z), v)
-    return build.make_complex(u, _negated_by(build.imag(z), v))
+        v = _negated_by(prims.real(z), v)
+    return prims.make_complex(u, _negated_by(prims.imag(z), v))
 
 
 def _magnitude(z: Value, magnitude: Value) -> Value:
     """An infinite part gives infinity, even beside NaN."""
-    a, b = build.absolute(build.real(z)), build.absolute(build.imag(z))
+    a, b = prims.absolute(prims.real(z)), prims.absolute(prims.imag(z))
     return select(equal(a, inf) | equal(b, inf), inf, magnitude)
 
 

@@ -8,8 +8,9 @@ from hostler.compiler.lowering import complex_edges
 from hostler.compiler.lowering.arithmetic import direct, formula
 from hostler.compiler.lowering.scope import LOWERINGS, Scope
 from hostler.compiler.mlir import MlirValue
-from hostler.ir import build, dtypes, ops
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit
+from hostler.ir.emit import prims
 from hostler.ir.graph import Node, Value
 from hostler.ir.table import Rule
 
@@ -22,7 +23,7 @@ def _log1p(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
 
     # XLA's float64 series loses two digits near -0.4, where 1 + x loses nothing.
     def mended(x: Value, series: Value) -> Value:
-        return build.select(x < -0.25, build.log(x + 1), series)
+        return prims.select(x < -0.25, prims.log(x + 1), series)
 
     return scope.compose(mended, node, [*node.operands, *node.results], x, result)
 
@@ -31,27 +32,27 @@ def _log1p(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
 def _atanh(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
     if node.operands[0].dtype != dtypes.float64:
         return formula(scope, node, x)
-    return scope.compose(lambda x: (build.log1p(x) - build.log1p(-x)) / 2, node, node.operands, x)
+    return scope.compose(lambda x: (prims.log1p(x) - prims.log1p(-x)) / 2, node, node.operands, x)
 
 
 @LOWERINGS.rule(ops.Pow)
 def _pow(scope: Scope, node: Node, x: MlirValue, y: MlirValue) -> MlirValue:
     """XLA reads only the low 6 bits of an integer exponent."""
     if node.results[0].dtype in dtypes.INTEGER:
-        known = build.splat_of(node.operands[1])
+        known = prims.splat_of(node.operands[1])
         if known is None or not 0 <= known < 64:
             return scope.compose(_power_by_squaring, node, node.operands, x, y)
     return direct(scope, node, x, y)
 
 
 def _power_by_squaring(base: Value, exponent: Value) -> Value:
-    result, square, rest = build.full_like(base, 1), base, exponent
+    result, square, rest = prims.full_like(base, 1), base, exponent
     for _ in range(8 * base.dtype.itemsize):
-        result = build.select(build.equal(rest & 1, 1), result * square, result)
+        result = prims.select(prims.equal(rest & 1, 1), result * square, result)
         square, rest = square * square, rest >> 1
     if base.dtype in dtypes.UNSIGNED:
         return result
-    return build.select((exponent >= 0) | build.equal(build.absolute(base), 1), result, 0)
+    return prims.select((exponent >= 0) | prims.equal(prims.absolute(base), 1), result, 0)
 
 
 @LOWERINGS.rule(ops.Sin, ops.Sinh)
@@ -62,10 +63,10 @@ def _sine(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
         return (direct if circular else formula)(scope, node, x)
 
     def by_parts(z: Value) -> Value:
-        a, b = (build.imag(z), build.real(z)) if circular else (build.real(z), build.imag(z))
-        odd = emit(ops.Sinh(), a) * build.cos(b)
-        even = build.select(build.equal(b, 0), b, emit(ops.Cosh(), a) * build.sin(b))
-        return build.make_complex(even, odd) if circular else build.make_complex(odd, even)
+        a, b = (prims.imag(z), prims.real(z)) if circular else (prims.real(z), prims.imag(z))
+        odd = emit(ops.Sinh(), a) * prims.cos(b)
+        even = prims.select(prims.equal(b, 0), b, emit(ops.Cosh(), a) * prims.sin(b))
+        return prims.make_complex(even, odd) if circular else prims.make_complex(odd, even)
 
     return scope.compose(by_parts, node, node.operands, x)
 

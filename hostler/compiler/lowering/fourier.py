@@ -6,7 +6,8 @@ from typing import Any
 
 from hostler.compiler.lowering.scope import LOWERINGS, Scope
 from hostler.compiler.mlir import MlirValue, stablehlo
-from hostler.ir import build, ops
+from hostler.ir import ops
+from hostler.ir.emit import prims
 from hostler.ir.graph import Node, Value
 
 
@@ -15,10 +16,10 @@ def _fft(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
     op: Any = node.op
 
     def of_real_signal(spectrum: Value) -> Value:
-        twice = build.iota(spectrum.shape, -1) * 2
-        is_real = build.equal(twice, 0) | build.equal(twice, op.lengths[-1])
-        return build.make_complex(
-            build.real(spectrum), build.select(is_real, 0, build.imag(spectrum))
+        twice = prims.iota(spectrum.shape, -1) * 2
+        is_real = prims.equal(twice, 0) | prims.equal(twice, op.lengths[-1])
+        return prims.make_complex(
+            prims.real(spectrum), prims.select(is_real, 0, prims.imag(spectrum))
         )
 
     if op.kind == "irfft":

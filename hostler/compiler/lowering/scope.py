@@ -16,9 +16,9 @@ from hostler.ir import constraints, dims, dtypes
 from hostler.ir.builder import closed_graph
 from hostler.ir.dims import Size
 from hostler.ir.graph import Graph, Node, Value
-from hostler.ir.location import Location
 from hostler.ir.table import RuleTable
 from hostler.ir.types import TensorType
+from hostler.location import Location
 
 # (scope, node, *MLIR operands) -> one MLIR value, or a sequence of them.
 LOWERINGS = RuleTable()
@@ -114,7 +114,7 @@ class Scope:
         values: Sequence[Value],
         *operands: MlirValue,
     ) -> MlirValue:
-        """Lowers a formula written with `ir.build`, on operands typed like `values`."""
+        """Lowers a formula written with `emit.prims`, on operands typed like `values`."""
         graph = closed_graph(lambda *inputs: [formula(*inputs)], [x.type for x in values])
         for step in graph.nodes:
             step.location = node.location

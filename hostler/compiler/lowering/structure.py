@@ -9,8 +9,9 @@ from hostler.compiler import mlir_types
 from hostler.compiler.lowering.arithmetic import DIRECT
 from hostler.compiler.lowering.scope import LOWERINGS, SIZE, Scope
 from hostler.compiler.mlir import MlirValue, stablehlo
-from hostler.ir import build, ops
+from hostler.ir import ops
 from hostler.ir.dims import Size
+from hostler.ir.emit import prims
 from hostler.ir.graph import Node, Value
 
 _COMBINERS = {"add": ops.Add, "mul": ops.Mul, "min": ops.Min, "max": ops.Max}
@@ -138,7 +139,7 @@ def _index_vectors(scope: Scope, node: Node, indices: Sequence[MlirValue]) -> tu
     values = node.operands[-len(indices) :]
 
     def stack(*columns: Value) -> Value:
-        return build.stack(columns, -1)
+        return prims.stack(columns, -1)
 
     return scope.compose(stack, node, values, *indices), values[0].rank
 

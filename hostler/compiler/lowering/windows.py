@@ -11,10 +11,11 @@ from hostler.compiler import mlir_types
 from hostler.compiler.lowering.arithmetic import precision
 from hostler.compiler.lowering.scope import LOWERINGS, Scope
 from hostler.compiler.mlir import MlirValue, stablehlo
-from hostler.ir import build, dtypes, ops
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import closed_graph
+from hostler.ir.emit import prims
+from hostler.ir.emit.regions import better_of
 from hostler.ir.graph import Node, Value
-from hostler.ir.regions import better_of
 from hostler.ir.types import TensorType
 
 
@@ -51,14 +52,14 @@ def _pool(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
     if isinstance(node.op, ops.PoolSum):
         return _reduce_window(scope, node, [(x, 0, dtype)], lambda a, b: [a + b])[0]
     lowest = dtypes.full_range(dtype)[0]
-    return _reduce_window(scope, node, [(x, lowest, dtype)], lambda *v: [build.maximum(*v)])[0]
+    return _reduce_window(scope, node, [(x, lowest, dtype)], lambda *v: [prims.maximum(*v)])[0]
 
 
 @LOWERINGS.rule(ops.PoolArgmax)
 def _pool_argmax(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
     op: Any = node.op
     dtype, index = node.operands[0].dtype, dtypes.int32
-    places = scope.compose(lambda v: build.flat_positions(v.shape, op.axes), node, node.operands, x)
+    places = scope.compose(lambda v: prims.flat_positions(v.shape, op.axes), node, node.operands, x)
     arrays = [(x, dtypes.full_range(dtype)[0], dtype), (places, dtypes.full_range(index)[1], index)]
     return _reduce_window(scope, node, arrays, lambda *v: better_of(v[:2], v[2:], True))[1]
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from hostler.dsl.array import ArrayLike
-from hostler.dsl.staging import operation
-from hostler.dsl.values import promote
-from hostler.ir import build, dtypes, matrices, ops, regions
+from hostler.errors import ArgumentError, ShapeError
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit, emit_all
 from hostler.ir.dtypes import DType
-from hostler.ir.errors import ArgumentError, ShapeError
+from hostler.ir.emit import matrices, prims, regions
 from hostler.ir.graph import Value
+from hostler.runtime.array import ArrayLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import promote
 
 
 class QRResult(NamedTuple):
@@ -37,15 +38,15 @@ def as_matrices(x: Any, name: str, square: bool = False) -> tuple[Value, DType]:
         raise ShapeError(
             f"{name} takes {'square ' * square}matrices, not {a.type}", f"it is {a.origin()}"
         )
-    return build.convert(a, dtypes.accumulator(a.dtype)), a.dtype
+    return prims.convert(a, dtypes.accumulator(a.dtype)), a.dtype
 
 
 def narrowed(x: Value, dtype: DType) -> Value:
-    return x if dtype == dtypes.accumulator(dtype) else build.convert(x, dtype)
+    return x if dtype == dtypes.accumulator(dtype) else prims.convert(x, dtype)
 
 
 def _hermitian(a: Value) -> Value:
-    return (a + build.adjoint(a)) * 0.5
+    return (a + prims.adjoint(a)) * 0.5
 
 
 def _from_triangle(x: Any, name: str, uplo: str) -> tuple[Value, DType]:
@@ -53,20 +54,20 @@ def _from_triangle(x: Any, name: str, uplo: str) -> tuple[Value, DType]:
     a, dtype = as_matrices(x, name, square=True)
     if str(uplo).upper() not in ("L", "U"):
         raise ArgumentError(f'UPLO is "L" or "U", not {uplo!r}')
-    rows, columns = (build.iota(a.shape[-2:], axis) for axis in range(2))
+    rows, columns = (prims.iota(a.shape[-2:], axis) for axis in range(2))
     read = rows >= columns if uplo.upper() == "L" else rows <= columns
-    held = build.stop_gradient(a)
-    mirrored = build.select(read, held, build.adjoint(held))
-    return _hermitian(mirrored + build.select(build.is_nan(a - held), 0, a - held)), dtype
+    held = prims.stop_gradient(a)
+    mirrored = prims.select(read, held, prims.adjoint(held))
+    return _hermitian(mirrored + prims.select(prims.is_nan(a - held), 0, a - held)), dtype
 
 
 def _fixed_phase(vectors: Value) -> Value:
     """For each column, the factor that makes its largest element positive, on any device."""
     # The slight slope settles ties, as in symmetric vectors, in favour of the first.
-    size, magnitude = vectors.shape[-2], build.absolute(vectors)
-    slope = 1 - build.iota((size, 1), 0, magnitude.dtype) / size * 1e-2
+    size, magnitude = vectors.shape[-2], prims.absolute(vectors)
+    slope = 1 - prims.iota((size, 1), 0, magnitude.dtype) / size * 1e-2
     largest = regions.arg_extreme(magnitude * slope, -2, largest=True)[..., None, :]
-    return build.conj(matrices.phase(build.take_along(vectors, largest, -2)))
+    return prims.conj(matrices.phase(prims.take_along(vectors, largest, -2)))
 
 
 @operation
@@ -74,7 +75,7 @@ def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Value:
     """The triangular factor of (x + xᴴ) / 2. One that is not positive definite gives NaN."""
     a, dtype = as_matrices(x, "cholesky", square=True)
     factor = narrowed(emit(ops.Cholesky(), _hermitian(a)), dtype)
-    return build.adjoint(factor) if upper else factor
+    return prims.adjoint(factor) if upper else factor
 
 
 @operation
@@ -124,15 +125,15 @@ def eigvals(x: ArrayLike, /) -> Value:
 def singular_triple(a: Value, full: bool = False) -> tuple[Value, Value, Value]:
     """U, S and V of matrices of any shape."""
     wide = not a.shape[-1] <= a.shape[-2]
-    s, u, v = emit_all(ops.Svd(full=full), build.adjoint(a) if wide else a)
+    s, u, v = emit_all(ops.Svd(full=full), prims.adjoint(a) if wide else a)
     if (count := s.shape[-1]) != 0:
         turn = _fixed_phase(v)
-        u, v = u * build.pad_axis(turn, -1, 0, u.shape[-1] - count, fill=1), v * turn
+        u, v = u * prims.pad_axis(turn, -1, 0, u.shape[-1] - count, fill=1), v * turn
     return (v, s, u) if wide else (u, s, v)
 
 
 def singular_values(a: Value) -> Value:
-    return emit(ops.Svd(vectors=False), a if a.shape[-1] <= a.shape[-2] else build.adjoint(a))
+    return emit(ops.Svd(vectors=False), a if a.shape[-1] <= a.shape[-2] else prims.adjoint(a))
 
 
 @operation
@@ -142,7 +143,7 @@ def svd(x: ArrayLike, /, full_matrices: bool = True, compute_uv: bool = True) ->
     if not compute_uv:
         return narrowed(singular_values(a), dtype)
     u, s, v = singular_triple(a, bool(full_matrices))
-    return SVDResult(*(narrowed(y, dtype) for y in (u, s, build.adjoint(v))))
+    return SVDResult(*(narrowed(y, dtype) for y in (u, s, prims.adjoint(v))))
 
 
 @operation

@@ -7,48 +7,49 @@ from typing import Any
 
 import ml_dtypes
 
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.linalg.factorizations import as_matrices, narrowed, singular_values
 from hostler.dsl.linalg.solving import inv, significant
 from hostler.dsl.numpy import manipulation, reductions
-from hostler.dsl.staging import operation
-from hostler.dsl.values import promote, to_axes, to_value
-from hostler.ir import build, dtypes
-from hostler.ir.errors import ArgumentError, ShapeError
+from hostler.errors import ArgumentError, ShapeError
+from hostler.ir import dtypes
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
+from hostler.runtime.array import Array, ArrayLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import promote, to_axes, to_value
 
 
 def _largest(x: Value, axes: Any) -> Value:
     """Of magnitudes, so that no elements give 0."""
-    largest = build.reduce_max(x, axes, keepdims=True)
-    return build.select(largest < 0, 0, largest)
+    largest = prims.reduce_max(x, axes, keepdims=True)
+    return prims.select(largest < 0, 0, largest)
 
 
 def _vector_norm(x: Value, axes: tuple[int, ...], order: float) -> Value:
-    sizes = build.absolute(x)
+    sizes = prims.absolute(x)
     if math.isinf(order):
-        return _largest(sizes, axes) if order > 0 else build.reduce_min(sizes, axes, True)
+        return _largest(sizes, axes) if order > 0 else prims.reduce_min(sizes, axes, True)
     if order in (0, 1):
-        terms = sizes if order else build.convert(build.not_equal(sizes, 0), sizes.dtype)
-        return build.reduce_sum(terms, axes, keepdims=True)
+        terms = sizes if order else prims.convert(prims.not_equal(sizes, 0), sizes.dtype)
+        return prims.reduce_sum(terms, axes, keepdims=True)
     # Scaling by the extreme keeps the powers from overflowing or vanishing.
-    scale = _vector_norm(build.stop_gradient(sizes), axes, math.copysign(math.inf, order))
+    scale = _vector_norm(prims.stop_gradient(sizes), axes, math.copysign(math.inf, order))
     # A division may multiply by the reciprocal, which must not vanish either.
     largest = 0.5 / float(ml_dtypes.finfo(scale.dtype).tiny)
-    divisor = build.select((scale > 0) & build.is_finite(scale), build.minimum(scale, largest), 1)
+    divisor = prims.select((scale > 0) & prims.is_finite(scale), prims.minimum(scale, largest), 1)
     if order == 2:
         # The square is smooth where an element is 0, which a path through abs would hide.
-        parts = [build.real(x), build.imag(x)] if x.dtype in dtypes.COMPLEX else [x]
-        squares = [build.square(part / divisor) for part in parts]
+        parts = [prims.real(x), prims.imag(x)] if x.dtype in dtypes.COMPLEX else [x]
+        squares = [prims.square(part / divisor) for part in parts]
         powers = sum(squares[1:], squares[0])
     else:
-        powers = build.power(sizes / divisor, order)
-    total = build.reduce_sum(powers, axes, keepdims=True)
+        powers = prims.power(sizes / divisor, order)
+    total = prims.reduce_sum(powers, axes, keepdims=True)
     # The zero vector gets the gradient 0, as it does in abs.
-    zero = build.equal(scale, 0)
-    total = build.select(zero, 1, total)
-    root = build.sqrt(total) if order == 2 else build.power(total, 1 / order)
-    return build.select(zero, 0, divisor * root)
+    zero = prims.equal(scale, 0)
+    total = prims.select(zero, 1, total)
+    root = prims.sqrt(total) if order == 2 else prims.power(total, 1 / order)
+    return prims.select(zero, 0, divisor * root)
 
 
 @operation
@@ -60,8 +61,8 @@ def vector_norm(
     if isinstance(ord, str) or ord is None:
         raise ArgumentError(f"the ord of a vector's norm is a number, not {ord!r}")
     axes = to_axes(axis, value.rank, "vector_norm")
-    found = _vector_norm(build.convert(value, dtypes.accumulator(value.dtype)), axes, float(ord))
-    return narrowed(found if keepdims else build.squeeze(found, axes), value.dtype)
+    found = _vector_norm(prims.convert(value, dtypes.accumulator(value.dtype)), axes, float(ord))
+    return narrowed(found if keepdims else prims.squeeze(found, axes), value.dtype)
 
 
 @operation
@@ -75,13 +76,13 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: Any = "fro") ->
             singular_values(a), (a.rank - 2,), 1 if ord == "nuc" else ord * math.inf
         )
     elif ord in (1, -1, math.inf, -math.inf):
-        sums = build.reduce_sum(build.absolute(a), -2 if abs(ord) == 1 else -1)
+        sums = prims.reduce_sum(prims.absolute(a), -2 if abs(ord) == 1 else -1)
         found = _vector_norm(sums, (a.rank - 2,), ord * math.inf)
     else:
         raise ArgumentError(
             f'the ord of a matrix\'s norm is "fro", "nuc", ±1, ±2 or ±inf, not {ord!r}'
         )
-    return narrowed(build.reshape(found, a.shape[:-2] + (1, 1) * keepdims), dtype)
+    return narrowed(prims.reshape(found, a.shape[:-2] + (1, 1) * keepdims), dtype)
 
 
 @operation
@@ -98,8 +99,8 @@ def norm(
             f"norm with an ord takes one or two axes, and has {len(axes)} of {value.type}"
         )
     batch = [other for other in range(value.rank) if other not in axes]
-    found = to_value(matrix_norm(build.transpose(value, [*batch, *axes]), ord=ord))
-    return build.expand_dims(found, axes) if keepdims else found
+    found = to_value(matrix_norm(prims.transpose(value, [*batch, *axes]), ord=ord))
+    return prims.expand_dims(found, axes) if keepdims else found
 
 
 @operation
@@ -109,7 +110,7 @@ def cond(x: ArrayLike, /, p: Any = None) -> Value | Array:
         order = p or 2
         above, below = (to_value(matrix_norm(x, ord=end)) for end in (order, -order))
         # The zero matrix is singular, as any other whose smallest singular value is 0.
-        return build.select(build.equal(above, 0) & build.equal(below, 0), math.inf, above / below)
+        return prims.select(prims.equal(above, 0) & prims.equal(below, 0), math.inf, above / below)
     return matrix_norm(x, ord=p) * matrix_norm(inv(x), ord=p)
 
 
@@ -123,7 +124,7 @@ def matrix_rank(
         raise ArgumentError("matrix_rank takes tol or rtol, and not both")
     s = singular_values(a)
     kept = significant(s, a, dtype, rtol) if tol is None else s > to_value(tol, s.dtype)[..., None]
-    return build.reduce_sum(build.convert(kept, dtypes.int32), -1)
+    return prims.reduce_sum(prims.convert(kept, dtypes.int32), -1)
 
 
 def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:

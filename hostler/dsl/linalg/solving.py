@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from hostler.dsl.array import ArrayLike
 from hostler.dsl.linalg.factorizations import (
     as_matrices,
     narrowed,
     singular_triple,
     singular_values,
 )
-from hostler.dsl.staging import operation
-from hostler.dsl.values import promote, to_int, to_value
-from hostler.ir import build, dims, dtypes, matrices, ops
+from hostler.errors import ArgumentError, ShapeError
+from hostler.ir import dims, dtypes, ops
 from hostler.ir.builder import describe_origins, emit, emit_all
 from hostler.ir.dtypes import DType
-from hostler.ir.errors import ArgumentError, ShapeError
+from hostler.ir.emit import matrices, prims
 from hostler.ir.graph import Value
+from hostler.runtime.array import ArrayLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import promote, to_int, to_value
 
 
 class SlogdetResult(NamedTuple):
@@ -46,19 +47,19 @@ class _System:
                 f"{given.shape[-2]} is not {rows}",
                 *describe_origins([given, sides]),
             )
-        sides = build.convert(sides[:, None] if self.is_vector else sides, self.a.dtype)
-        self.batch = build.common_shape([given.shape[:-2], sides.shape[:-2]])
+        sides = prims.convert(sides[:, None] if self.is_vector else sides, self.a.dtype)
+        self.batch = prims.common_shape([given.shape[:-2], sides.shape[:-2]])
         self.b = self.batched(sides)
 
     def batched(self, x: Value, own_axes: int = 2) -> Value:
-        return build.broadcast_to(x, self.batch + x.shape[x.rank - own_axes :])
+        return prims.broadcast_to(x, self.batch + x.shape[x.rank - own_axes :])
 
     def shaped(self, x: Value) -> Value:
         return narrowed(x[..., 0] if self.is_vector else x, self.dtype)
 
 
 def _factors(a: Value) -> list[Value]:
-    return emit_all(ops.Lu(), build.stop_gradient(a))
+    return emit_all(ops.Lu(), prims.stop_gradient(a))
 
 
 @operation
@@ -89,7 +90,7 @@ def solve_triangular(
     system = _System("solve_triangular", a, b)
     op = ops.TriangularSolve(bool(lower), True, form > 0, bool(unit_diagonal))
     return system.shaped(
-        emit(op, system.batched(build.conj(system.a) if form == 2 else system.a), system.b)
+        emit(op, system.batched(prims.conj(system.a) if form == 2 else system.a), system.b)
     )
 
 
@@ -117,9 +118,9 @@ def slogdet(x: ArrayLike, /) -> SlogdetResult:
     a, dtype = as_matrices(x, "slogdet", square=True)
     lu, _, odd = emit_all(ops.Lu(), a)
     pivots = matrices.diagonal(lu)
-    sign = build.reduce_prod(build.sign(pivots), -1)
-    magnitude = build.reduce_sum(build.log(build.absolute(pivots)), -1)
-    sign = build.select(odd & build.not_equal(sign, 0), -sign, sign)
+    sign = prims.reduce_prod(prims.sign(pivots), -1)
+    magnitude = prims.reduce_sum(prims.log(prims.absolute(pivots)), -1)
+    sign = prims.select(odd & prims.not_equal(sign, 0), -sign, sign)
     return SlogdetResult(narrowed(sign, dtype), narrowed(magnitude, dtype))
 
 
@@ -139,22 +140,22 @@ def matrix_power(x: ArrayLike, n: int, /) -> Value:
 def significant(s: Value, a: Value, dtype: DType, rtol: Any) -> Value:
     """Which singular values exceed rtol times the largest. By default rtol is max(m, n) * eps."""
     if rtol is None:
-        longer = build.constant(dims.max_size(*a.shape[-2:]), s.dtype)
+        longer = prims.constant(dims.max_size(*a.shape[-2:]), s.dtype)
         # Narrow floats are rounded once, and factored in float32. With their own eps, the
         # tolerance would reach 1 at 128 rows of bfloat16.
-        rounding = matrices.epsilon(build.constant(0, dtype))
-        tolerance = build.maximum(longer * matrices.epsilon(s), rounding)
+        rounding = matrices.epsilon(prims.constant(0, dtype))
+        tolerance = prims.maximum(longer * matrices.epsilon(s), rounding)
     else:
         tolerance = to_value(rtol, s.dtype)[..., None]
-    return s > tolerance * build.reduce_max(s, -1, keepdims=True)
+    return s > tolerance * prims.reduce_max(s, -1, keepdims=True)
 
 
 def _truncated(a: Value, dtype: DType, rtol: Any) -> tuple[Value, Value, Value]:
     """V S⁺ and Uᴴ, with no derivative, and which singular values they keep."""
-    u, s, v = singular_triple(build.stop_gradient(a))
+    u, s, v = singular_triple(prims.stop_gradient(a))
     kept = significant(s, a, dtype, rtol)
-    inverse = build.select(kept | build.is_nan(s), 1 / s, 0)
-    return v * matrices.like(inverse, v)[..., None, :], build.adjoint(u), kept
+    inverse = prims.select(kept | prims.is_nan(s), 1 / s, 0)
+    return v * matrices.like(inverse, v)[..., None, :], prims.adjoint(u), kept
 
 
 @operation
@@ -178,8 +179,8 @@ def lstsq(a: ArrayLike, b: ArrayLike, /, rcond: ArrayLike | None = None) -> Lsts
     left, right = system.batched(left), system.batched(right)
     # The factors, applied in turn, give the better value. The pseudo-inverse gives its derivative.
     smooth = emit(ops.PseudoInverse(), matrix, left @ right) @ sides
-    x = left @ (right @ build.stop_gradient(sides)) + (smooth - build.stop_gradient(smooth))
-    residuals = build.reduce_sum(matrices.squared_magnitude(matrix @ x - sides), -2)
-    rank = build.reduce_sum(build.convert(kept, dtypes.int32), -1)
+    x = left @ (right @ prims.stop_gradient(sides)) + (smooth - prims.stop_gradient(smooth))
+    residuals = prims.reduce_sum(matrices.squared_magnitude(matrix @ x - sides), -2)
+    rank = prims.reduce_sum(prims.convert(kept, dtypes.int32), -1)
     reals = (narrowed(y, system.dtype) for y in (residuals, singular_values(system.a)))
     return LstsqResult(system.shaped(x), next(reals), rank, next(reals))

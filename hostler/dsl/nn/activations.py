@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from hostler.dsl.array import ArrayLike
 from hostler.dsl.nn.arguments import floats
-from hostler.dsl.staging import operation
-from hostler.dsl.values import to_axes, to_value
-from hostler.ir import build, dtypes, ops
+from hostler.errors import DTypeError
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit
-from hostler.ir.errors import DTypeError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
-from hostler.transforms.activations import widened
+from hostler.runtime.array import ArrayLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import to_axes, to_value
+from hostler.transforms.expand.activations import widened
 
 
 @operation
@@ -21,7 +22,7 @@ def relu(x: ArrayLike) -> Value:
     """max(x, 0). Its derivative at 0 is 0."""
     value = to_value(x)
     if value.dtype in dtypes.INTEGER:
-        return build.maximum(value, 0)
+        return prims.maximum(value, 0)
     return emit(ops.Relu(), *floats("relu", x))
 
 
@@ -43,42 +44,42 @@ def silu(x: ArrayLike) -> Value:
 def sigmoid(x: ArrayLike) -> Value:
     """1 / (1 + exp(-x))."""
     (value,) = floats("sigmoid", x)
-    return build.convert(emit(ops.Logistic(), widened(value)), value.dtype)
+    return prims.convert(emit(ops.Logistic(), widened(value)), value.dtype)
 
 
 def _softplus(x: Value) -> Value:
     # Each side has its own formula, so that derivatives of any order are right at 0.
     positive = x > 0
-    return build.select(positive, x, 0) + build.log1p(build.exp(build.select(positive, -x, x)))
+    return prims.select(positive, x, 0) + prims.log1p(prims.exp(prims.select(positive, -x, x)))
 
 
 @operation
 def softplus(x: ArrayLike) -> Value:
     """log(1 + exp(x)), with no overflow."""
     (value,) = floats("softplus", x)
-    return build.convert(_softplus(widened(value)), value.dtype)
+    return prims.convert(_softplus(widened(value)), value.dtype)
 
 
 @operation
 def log_sigmoid(x: ArrayLike) -> Value:
     """log(sigmoid(x)), with no underflow."""
     (value,) = floats("log_sigmoid", x)
-    return build.convert(-_softplus(-widened(value)), value.dtype)
+    return prims.convert(-_softplus(-widened(value)), value.dtype)
 
 
 @operation
 def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Value:
     """x above 0, and alpha (exp(x) - 1) elsewhere."""
     value, scale = floats("elu", x, alpha)
-    below = emit(ops.Expm1(), widened(build.select(value > 0, 0, value))) * widened(scale)
-    return build.select(value > 0, value, build.convert(below, value.dtype))
+    below = emit(ops.Expm1(), widened(prims.select(value > 0, 0, value))) * widened(scale)
+    return prims.select(value > 0, value, prims.convert(below, value.dtype))
 
 
 @operation
 def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Value:
     """x above 0, and `negative_slope` x elsewhere."""
     value, slope = floats("leaky_relu", x, negative_slope)
-    return build.select(value > 0, value, value * slope)
+    return prims.select(value > 0, value, value * slope)
 
 
 def _exponential(
@@ -91,9 +92,9 @@ def _exponential(
         if mask.dtype != dtypes.bool_:
             raise DTypeError(f"the mask 'where' of {op.name} is bool, not {mask.type}")
         has_infinity = dtypes.full_range(dtype)[0] == -math.inf
-        value = build.select(mask, value if has_infinity else widened(value), -math.inf)
+        value = prims.select(mask, value if has_infinity else widened(value), -math.inf)
     axes = tuple(sorted(to_axes(axis, value.rank, op.name)))
-    return build.convert(emit(op(axes), value), dtype), axes
+    return prims.convert(emit(op(axes), value), dtype), axes
 
 
 @operation
@@ -117,4 +118,4 @@ def logsumexp(
 ) -> Value:
     """log(sum(exp(x))), with no overflow. Of nothing, or all -inf, it is -inf with gradient 0."""
     result, axes = _exponential(ops.LogSumExp, x, axis, where)
-    return build.expand_dims(result, axes) if keepdims else result
+    return prims.expand_dims(result, axes) if keepdims else result

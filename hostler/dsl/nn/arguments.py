@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from hostler.dsl.values import promote
+from hostler.errors import ArgumentError, DTypeError, ShapeError
 from hostler.ir import dtypes
 from hostler.ir.dims import Shape
-from hostler.ir.errors import ArgumentError, DTypeError, ShapeError
 from hostler.ir.graph import Value
+from hostler.tracing.values import promote
 
 
 def floats(name: str, *operands: Any, optional: int = 0) -> list[Any]:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from hostler.dsl.array import ArrayLike
 from hostler.dsl.nn.arguments import check_shape, floats
 from hostler.dsl.nn.sliding import check_fits, data_axes, per_axis, to_padding
-from hostler.dsl.staging import operation
-from hostler.dsl.values import to_int, to_shape
-from hostler.ir import build, dims, ops
+from hostler.errors import ArgumentError, ShapeError
+from hostler.ir import dims, ops
 from hostler.ir.builder import emit
-from hostler.ir.errors import ArgumentError, ShapeError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
 from hostler.ir.types import TensorType
-from hostler.transforms import windows
+from hostler.runtime.array import ArrayLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import to_int, to_shape
+from hostler.transforms.expand import windows
 
 
 def _kernel_axes(name: str, rank: int, w: TensorType, channels_last: bool) -> ops.Axes:
@@ -61,12 +62,12 @@ def _plan(
 
 
 def _flipped(op: ops.Conv, w: Value, flip_kernel: bool) -> Value:
-    return build.reverse(w, op.kernel_axes[2:]) if flip_kernel else w
+    return prims.reverse(w, op.kernel_axes[2:]) if flip_kernel else w
 
 
 def _with_bias(name: str, y: Value, bias: Value | None, axis: int) -> Value:
     check_shape(name, "bias", bias, (y.shape[axis],), "there is one for each output channel")
-    return y if bias is None else y + build.broadcast(bias, y.shape, [axis])
+    return y if bias is None else y + prims.broadcast(bias, y.shape, [axis])
 
 
 @operation

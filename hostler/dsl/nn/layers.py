@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.nn.arguments import floats, to_number
 from hostler.dsl.numpy.taking import take
-from hostler.dsl.staging import operation, user_facing
-from hostler.dsl.values import to_axis, to_size, to_value
-from hostler.ir import build, dtypes, ops
+from hostler.errors import DTypeError, ShapeError, user_facing
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit
-from hostler.ir.errors import DTypeError, ShapeError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
+from hostler.runtime.array import Array, ArrayLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import to_axis, to_size, to_value
 
 
 @operation
@@ -61,18 +62,18 @@ def attention(
     optional = [] if bias is None else [to_value(bias)]
     if optional and optional[0].dtype not in dtypes.REAL:
         raise DTypeError(f"the 'bias' of attention is real, not {optional[0].type}")
-    optional = [build.convert(x, query.dtype) for x in optional]
+    optional = [prims.convert(x, query.dtype) for x in optional]
     optional += [] if mask is None else [to_value(mask)]
-    optional = [build.expand_dims(x, range(4 - x.rank)) for x in optional]
+    optional = [prims.expand_dims(x, range(4 - x.rank)) for x in optional]
     wide, width = dtypes.accumulator(query.dtype), query.shape[-1] if query.rank else 1
     if scale is None and isinstance(width, int):
         scale = 1 / math.sqrt(max(width, 1))
     elif scale is None or (isinstance(scale, Array) and not scale.ndim):
         # The op holds its scale as an attribute, so one that is known only later goes into q.
         factor = (
-            build.rsqrt(build.constant(width, wide)) if scale is None else to_value(scale, wide)
+            prims.rsqrt(prims.constant(width, wide)) if scale is None else to_value(scale, wide)
         )
-        query, scale = build.convert(build.convert(query, wide) * factor, query.dtype), 1.0
+        query, scale = prims.convert(prims.convert(query, wide) * factor, query.dtype), 1.0
     scale = to_number(scale, "the 'scale' of attention")
     op = ops.Attention(scale, bool(causal), bias is not None, mask is not None)
     return emit(op, query, key, value, *optional)
@@ -97,7 +98,7 @@ def one_hot(
     indices = to_value(x)
     if indices.dtype not in dtypes.INTEGER:
         raise DTypeError(f"one_hot takes integers, not {indices.type}")
-    (indices,), axis = build.as_indices([indices]), to_axis(axis, indices.rank + 1, "one_hot")
+    (indices,), axis = prims.as_indices([indices]), to_axis(axis, indices.rank + 1, "one_hot")
     shape = (*indices.shape[:axis], to_size(num_classes), *indices.shape[axis:])
-    hit = build.equal(build.iota(shape, axis, indices.dtype), build.spread(indices, shape, axis))
-    return build.convert(hit, dtypes.as_dtype(dtype))
+    hit = prims.equal(prims.iota(shape, axis, indices.dtype), prims.spread(indices, shape, axis))
+    return prims.convert(hit, dtypes.as_dtype(dtype))

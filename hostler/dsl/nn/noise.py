@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from hostler.dsl.array import ArrayLike
 from hostler.dsl.nn.arguments import floats, to_fraction
-from hostler.dsl.random import bernoulli
-from hostler.dsl.staging import operation
-from hostler.dsl.values import to_axes, to_value
-from hostler.ir import build
+from hostler.dsl.random.discrete import bernoulli
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
-from hostler.transforms.activations import widened
+from hostler.runtime.array import ArrayLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import to_axes, to_value
+from hostler.transforms.expand.activations import widened
 
 
 @operation
@@ -27,7 +27,7 @@ def dropout(
     if not training or rate == 0:
         return value
     if rate == 1:
-        return build.zeros(value.type)
+        return prims.zeros(value.type)
     shape = [1 if axis in shared else size for axis, size in enumerate(value.shape)]
-    scaled = build.convert(widened(value) / (1 - rate), value.dtype)
-    return build.select(to_value(bernoulli(key, 1 - rate, shape)), scaled, 0)
+    scaled = prims.convert(widened(value) / (1 - rate), value.dtype)
+    return prims.select(to_value(bernoulli(key, 1 - rate, shape)), scaled, 0)

@@ -5,42 +5,43 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from hostler.dsl.array import ArrayLike
 from hostler.dsl.nn.arguments import check_shape, floats, to_fraction, to_number
-from hostler.dsl.staging import operation
-from hostler.dsl.values import to_axes, to_axis, to_int
-from hostler.ir import build, dims, dtypes, ops
-from hostler.ir.errors import ShapeError
+from hostler.errors import ShapeError
+from hostler.ir import dims, dtypes, ops
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
-from hostler.transforms.activations import widened
+from hostler.runtime.array import ArrayLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import to_axes, to_axis, to_int
+from hostler.transforms.expand.activations import widened
 
 
 def _mean(x: Value, axes: ops.Axes) -> Value:
-    return build.reduce_sum(x, axes) / dims.product(x.shape[axis] for axis in axes)
+    return prims.reduce_sum(x, axes) / dims.product(x.shape[axis] for axis in axes)
 
 
 def _standardized(x: Value, axes: ops.Axes, eps: float) -> tuple[Value, Value, Value]:
     """x with mean 0 and variance 1 along the axes, and the mean and variance that it had."""
     mean = _mean(x, axes)
-    centred = x - build.spread(mean, x.shape, axes)
-    variance = _mean(build.square(centred), axes)
-    scale = build.rsqrt(variance + to_number(eps, "eps"))
-    return centred * build.spread(scale, x.shape, axes), mean, variance
+    centred = x - prims.spread(mean, x.shape, axes)
+    variance = _mean(prims.square(centred), axes)
+    scale = prims.rsqrt(variance + to_number(eps, "eps"))
+    return centred * prims.spread(scale, x.shape, axes), mean, variance
 
 
 def _parameter(name: str, role: str, given: Any, x: Value, axes: Iterable[int]) -> Value:
     """A weight, bias or statistic that has one entry for each position along `axes` of x."""
     (value,) = floats(name, given)
     check_shape(name, role, value, tuple(x.shape[axis] for axis in axes), f"'x' is {x.type}")
-    return build.convert(value, dtypes.accumulator(x.dtype))
+    return prims.convert(value, dtypes.accumulator(x.dtype))
 
 
 def _affine(name: str, x: Value, y: Value, weight: Any, bias: Any, axes: ops.Axes) -> Value:
     if weight is not None:
-        y = y * build.broadcast(_parameter(name, "weight", weight, x, axes), x.shape, axes)
+        y = y * prims.broadcast(_parameter(name, "weight", weight, x, axes), x.shape, axes)
     if bias is not None:
-        y = y + build.broadcast(_parameter(name, "bias", bias, x, axes), x.shape, axes)
-    return build.convert(y, x.dtype)
+        y = y + prims.broadcast(_parameter(name, "bias", bias, x, axes), x.shape, axes)
+    return prims.convert(y, x.dtype)
 
 
 @operation
@@ -66,8 +67,8 @@ def rms_norm(
     """x / √(mean(x²) + eps) * weight, along an axis or several."""
     (value,) = floats("rms_norm", x)
     axes, wide = tuple(sorted(to_axes(axis, value.rank, "rms_norm"))), widened(value)
-    scale = build.rsqrt(_mean(build.square(wide), axes) + to_number(eps, "eps"))
-    y = wide * build.spread(scale, wide.shape, axes)
+    scale = prims.rsqrt(_mean(prims.square(wide), axes) + to_number(eps, "eps"))
+    y = wide * prims.spread(scale, wide.shape, axes)
     return _affine("rms_norm", value, y, weight, None, axes)
 
 
@@ -94,8 +95,8 @@ def group_norm(
         )
     shape = (*value.shape[:axis], groups, channels // groups, *value.shape[axis + 1 :])
     within = tuple(other for other in range(1, len(shape)) if other != axis)
-    y, _, _ = _standardized(build.reshape(widened(value), shape), within, eps)
-    return _affine("group_norm", value, build.reshape(y, value.shape), weight, bias, (axis,))
+    y, _, _ = _standardized(prims.reshape(widened(value), shape), within, eps)
+    return _affine("group_norm", value, prims.reshape(y, value.shape), weight, bias, (axis,))
 
 
 def _channel_axis(name: str, x: Value, channels_last: bool) -> int:
@@ -129,11 +130,11 @@ def batch_norm(
     spread = _parameter(name, "variance", variance, value, [axis])
     others = tuple(other for other in range(value.rank) if other != axis)
     if not training:
-        scale = build.rsqrt(spread + to_number(eps, "eps"))
+        scale = prims.rsqrt(spread + to_number(eps, "eps"))
         if weight is not None:
             scale = scale * _parameter(name, "weight", weight, value, [axis])
-        centred = wide - build.spread(centre, wide.shape, others)
-        y = centred * build.spread(scale, wide.shape, others)
+        centred = wide - prims.spread(centre, wide.shape, others)
+        y = centred * prims.spread(scale, wide.shape, others)
         return _affine(name, value, y, None, bias, (axis,))
     count = dims.product(value.shape[other] for other in others)
     if count == 1:
@@ -142,7 +143,7 @@ def batch_norm(
     y, own_mean, own_variance = _standardized(wide, others, eps)
     listed = ((mean, centre, own_mean), (variance, spread, own_variance * count / (count - 1)))
     moved = [
-        build.convert((1 - rate) * old + rate * build.stop_gradient(new), floats(name, x)[0].dtype)
+        prims.convert((1 - rate) * old + rate * prims.stop_gradient(new), floats(name, x)[0].dtype)
         for x, old, new in listed
     ]
     return _affine(name, value, y, weight, bias, (axis,)), *moved

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from hostler.dsl.array import ArrayLike
 from hostler.dsl.nn.arguments import floats
 from hostler.dsl.nn.sliding import check_fits, data_axes, per_axis, to_padding
-from hostler.dsl.staging import operation
-from hostler.dsl.values import to_value
-from hostler.ir import build, dims, ops
+from hostler.errors import ShapeError
+from hostler.ir import dims, ops
 from hostler.ir.builder import emit
-from hostler.ir.errors import ShapeError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
-from hostler.transforms.activations import widened
+from hostler.runtime.array import ArrayLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import to_value
+from hostler.transforms.expand.activations import widened
 
 
 def _plan(
@@ -107,7 +108,7 @@ def avg_pool(
     )
     op = ops.PoolSum(**plan)
     total = emit(op, widened(value))
-    counts = build.constant(1, total.dtype)
+    counts = prims.constant(1, total.dtype)
     for i, axis in enumerate(op.axes):
         size, (low, high) = value.shape[axis], asked[i]
         first, stop = (0, size + low + high) if count_include_pad else (low, size + low)
@@ -115,9 +116,9 @@ def avg_pool(
             counts = counts * op.window[i]
             continue
         taps = (total.shape[axis], op.window[i])
-        places = build.iota(taps, 0) * op.strides[i] + build.iota(taps, 1) * op.dilation[i]
-        inside = build.reduce_sum(
-            build.convert((places >= first) & (places < stop), total.dtype), 1
+        places = prims.iota(taps, 0) * op.strides[i] + prims.iota(taps, 1) * op.dilation[i]
+        inside = prims.reduce_sum(
+            prims.convert((places >= first) & (places < stop), total.dtype), 1
         )
-        counts = counts * build.expand_dims(inside, range(1, total.rank - axis))
-    return build.convert(total / counts, value.dtype)
+        counts = counts * prims.expand_dims(inside, range(1, total.rank - axis))
+    return prims.convert(total / counts, value.dtype)

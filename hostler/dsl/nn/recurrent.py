@@ -9,14 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from hostler.dsl.array import ArrayLike
 from hostler.dsl.nn.arguments import check_shape, floats
-from hostler.dsl.staging import operation
-from hostler.ir import build, ops, regions
+from hostler.errors import ShapeError
+from hostler.ir import ops
 from hostler.ir.builder import emit
-from hostler.ir.errors import ShapeError
+from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Value
-from hostler.transforms.activations import widened
+from hostler.runtime.array import ArrayLike
+from hostler.tracing.eager import operation
+from hostler.transforms.expand.activations import widened
 
 Values = list[Value]
 
@@ -31,7 +32,7 @@ class _Cell(NamedTuple):
 
 def _parts(x: Value, count: int) -> Values:
     width = x.shape[-1] // count
-    return [build.slice_axis(x, -1, part * width, (part + 1) * width) for part in range(count)]
+    return [prims.slice_axis(x, -1, part * width, (part + 1) * width) for part in range(count)]
 
 
 def _sigmoid(x: Value) -> Value:
@@ -40,17 +41,17 @@ def _sigmoid(x: Value) -> Value:
 
 def _gru(gates: Value, recurrent: Value, hidden: Value) -> Values:
     (reset, keep, new), (own_reset, own_keep, own_new) = _parts(gates, 3), _parts(recurrent, 3)
-    candidate = build.tanh(new + _sigmoid(reset + own_reset) * own_new)
+    candidate = prims.tanh(new + _sigmoid(reset + own_reset) * own_new)
     return [candidate + _sigmoid(keep + own_keep) * (hidden - candidate)]
 
 
 def _lstm(gates: Value, recurrent: Value, hidden: Value, cell: Value) -> Values:
     write, keep, candidate, read = _parts(gates + recurrent, 4)
-    cell = _sigmoid(keep) * cell + _sigmoid(write) * build.tanh(candidate)
-    return [_sigmoid(read) * build.tanh(cell), cell]
+    cell = _sigmoid(keep) * cell + _sigmoid(write) * prims.tanh(candidate)
+    return [_sigmoid(read) * prims.tanh(cell), cell]
 
 
-_ELMAN = _Cell(1, ("hidden",), lambda gates, recurrent, hidden: [build.tanh(gates + recurrent)])
+_ELMAN = _Cell(1, ("hidden",), lambda gates, recurrent, hidden: [prims.tanh(gates + recurrent)])
 _GRU = _Cell(3, ("hidden",), _gru)
 _LSTM = _Cell(4, ("hidden", "cell"), _lstm)
 
@@ -77,7 +78,7 @@ class _Layer:
         check_shape(name, "bias", self.bias, (total,), why)
         for role, given in zip(cell.state_names, state, strict=True):
             check_shape(name, role, given, shape, why)
-        self.start = [given or build.full(shape, 0, gates.dtype) for given in state]
+        self.start = [given or prims.full(shape, 0, gates.dtype) for given in state]
 
     def step(self, gates: Value, state: Values) -> Values:
         product = ops.DotGeneral(((gates.rank - 1,), (1,)))
@@ -85,7 +86,7 @@ class _Layer:
         if self.bias is not None:
             recurrent = recurrent + widened(self.bias)
         updated = self.cell.update(widened(gates), recurrent, *map(widened, state))
-        return [build.convert(x, gates.dtype) for x in updated]
+        return [prims.convert(x, gates.dtype) for x in updated]
 
     def scan(self, reverse: bool) -> tuple[Value, Values]:
         """Every hidden state, and the last state."""
@@ -94,9 +95,9 @@ class _Layer:
             state = self.step(rows[0], state)
             return state, state[:1]
 
-        by_step = build.move_axis(self.gates, -2, 0)
+        by_step = prims.move_axis(self.gates, -2, 0)
         last, (states,) = regions.scan(body, self.start, [by_step], by_step.shape[0], bool(reverse))
-        return build.move_axis(states, 0, -2), last
+        return prims.move_axis(states, 0, -2), last
 
 
 def _one_step(name: str, cell: _Cell, *operands: Any) -> Values:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from hostler.dsl.values import to_int, to_size
+from hostler.errors import ArgumentError, ShapeError
 from hostler.ir import dims, ops
 from hostler.ir.dims import Size
-from hostler.ir.errors import ArgumentError, ShapeError
 from hostler.ir.types import TensorType
+from hostler.tracing.values import to_int, to_size
 
 
 def _one_per_axis(name: str, role: str, given: Any, count: int) -> Sequence[Any]:

@@ -7,14 +7,13 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from hostler.compiler import files, tensor_file
+from hostler.artifact import files, safetensors
 from hostler.dsl.numpy.creation import asarray
-from hostler.dsl.staging import user_facing
-from hostler.dsl.values import host_array
+from hostler.errors import ArgumentError, ArtifactError, DTypeError, ShapeError, user_facing
 from hostler.ir import dtypes
-from hostler.ir.errors import ArgumentError, ArtifactError, DTypeError, ShapeError
 from hostler.ir.types import TensorType
 from hostler.runtime import trees
+from hostler.runtime.conversion import host_array
 
 MAX_DEPTH = 64
 
@@ -37,10 +36,10 @@ def save_weights(path: files.PathLike, tree: Any) -> None:
         raise ArgumentError(f"save_weights takes the path first, not a {type(path).__name__}")
     arrays = {name: host_array(leaf) for name, leaf in _named_leaves(tree)[0].items()}
     for name, array in arrays.items():
-        if tensor_file.stored_type(own := TensorType(array.shape, array.dtype)) is not own:
+        if safetensors.stored_type(own := TensorType(array.shape, array.dtype)) is not own:
             raise ArtifactError(f"safetensors has no dtype for {name!r}, which is {own}")
     with files.replacing(path) as file:
-        file.writelines(tensor_file.chunks(arrays))
+        file.writelines(safetensors.chunks(arrays))
 
 
 @user_facing
@@ -54,7 +53,7 @@ def load_weights(path: files.PathLike, like: Any = None, *, device: Any = None) 
     wanted, structure = _named_leaves(like)
     arrays = {}
     with files.reading(path) as file:
-        for name, array in tensor_file.arrays(file.read, os.fstat(file.fileno()).st_size):
+        for name, array in safetensors.arrays(file.read, os.fstat(file.fileno()).st_size):
             if name in wanted:
                 arrays[name] = asarray(_fitted(name, array, wanted[name], path), device=device)
             elif like is None:

@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from hostler.dsl import promotion, values
-from hostler.dsl.array import Array, WeakScalar
-from hostler.dsl.values import HostArray, to_axis, to_value
-from hostler.ir import build, dims, dtypes, ops
+from hostler.errors import ArgumentError, TraceError
+from hostler.ir import dims, dtypes, ops, promotion
 from hostler.ir.builder import Captured, emit
 from hostler.ir.dims import Dim, Size
 from hostler.ir.dtypes import DType
-from hostler.ir.errors import ArgumentError, TraceError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
 from hostler.ir.types import TensorType
+from hostler.runtime.array import Array, WeakScalar
+from hostler.runtime.conversion import PYTHON_SCALARS, HostArray, elements, host_array, kind_of
+from hostler.tracing.values import to_axis, to_value
 
 Axis = int | Sequence[int] | None
 
@@ -44,11 +45,9 @@ def known(x: Any) -> HostArray | None:
         return np.asarray(x.array)
     if isinstance(x, Value):
         return x.op.array if isinstance(x.op, ops.Literal) else None
-    if isinstance(x, Dim) or (
-        isinstance(x, list | tuple) and any(map(_is_traced, values.elements(x)))
-    ):
+    if isinstance(x, Dim) or (isinstance(x, list | tuple) and any(map(_is_traced, elements(x)))):
         return None
-    return values.host_array(x)
+    return host_array(x)
 
 
 def _is_traced(x: Any) -> bool:
@@ -66,7 +65,7 @@ def known_for_size(x: Any, name: str, *hints: str) -> HostArray:
 
 
 def is_weak(x: Any) -> bool:
-    return type(x) in values.PYTHON_SCALARS or isinstance(x, WeakScalar | Dim)
+    return type(x) in PYTHON_SCALARS or isinstance(x, WeakScalar | Dim)
 
 
 def has_items(x: Any) -> bool:
@@ -76,7 +75,7 @@ def has_items(x: Any) -> bool:
 
 def holds_kind(dtype: DType, x: Any) -> bool:
     """Whether x is no further along bool, integer, float, complex than `dtype`."""
-    other = promotion.settle(values.kind_of(x))
+    other = promotion.settle(kind_of(x))
     ladder = (dtypes.BOOL, dtypes.INTEGER, dtypes.FLOAT, dtypes.COMPLEX)
     ours, theirs = ([d in kind for kind in ladder].index(True) for d in (dtype, other))
     return theirs <= ours
@@ -88,7 +87,7 @@ def along(x: Value, axis: int | None, name: str) -> tuple[Value, int]:
 
 
 def flattened(x: Value) -> Value:
-    return build.reshape(x, [x.type.size])
+    return prims.reshape(x, [x.type.size])
 
 
 def index_dtype(size: Size) -> DType:

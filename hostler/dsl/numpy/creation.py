@@ -9,9 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from hostler.dsl import promotion, values
-from hostler.dsl.array import Array, ArrayLike
-from hostler.dsl.launch import move
 from hostler.dsl.numpy.arguments import (
     check_choice,
     flattened,
@@ -20,18 +17,29 @@ from hostler.dsl.numpy.arguments import (
     optional_dtype,
     type_of,
 )
-from hostler.dsl.staging import operation, user_facing
-from hostler.dsl.values import to_shape, to_size, to_value
-from hostler.ir import build, dims, dtypes
+from hostler.errors import ArgumentError, DTypeError, ShapeError, user_facing
+from hostler.ir import dims, dtypes, promotion
 from hostler.ir.builder import current, escape_error, state
 from hostler.ir.dims import Dim, Size
 from hostler.ir.dtypes import DType
-from hostler.ir.errors import ArgumentError, DTypeError, ShapeError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
 from hostler.ir.types import TensorType
 from hostler.runtime import buffers
+from hostler.runtime.array import Array, ArrayLike
 from hostler.runtime.buffers import Placed
+from hostler.runtime.conversion import (
+    PYTHON_SCALARS,
+    check_int_fits,
+    host_array,
+    result_dtype,
+    result_kind,
+)
+from hostler.runtime.dispatch import move
 from hostler.runtime.sharding import PlaceLike, resolve_place
+from hostler.tracing import values
+from hostler.tracing.eager import operation
+from hostler.tracing.values import to_shape, to_size, to_value
 
 # Up to this many elements, filling on the host and copying is quicker than compiling a program.
 _MAX_HOST_FILL = 2**16
@@ -59,7 +67,7 @@ def asarray(
         value = to_value(obj, wanted)
         return Array(current().adopt(value) if copy else value)
     if not isinstance(obj, Array):
-        host = values.host_array(obj, wanted)
+        host = host_array(obj, wanted)
         type_ = TensorType(host.shape, host.dtype)
         placed = Placed(type_, resolve_place(device), device is not None)
         return Array(buffers.to_device(host, placed), placed)
@@ -102,7 +110,7 @@ def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: PlaceLike 
 
 @operation
 def _fill(shape: Any, fill_value: ArrayLike, dtype: DType | None, device: PlaceLike) -> Value:
-    return build.broadcast_to(to_value(fill_value, dtype), shape)
+    return prims.broadcast_to(to_value(fill_value, dtype), shape)
 
 
 @user_facing
@@ -111,8 +119,8 @@ def full(
 ) -> Array:
     """An array that repeats one value, or an array that broadcasts to the shape."""
     sizes, wanted = to_shape(shape), optional_dtype(dtype)
-    if state.builder is None and type(fill_value) in values.PYTHON_SCALARS:
-        fill = values.host_array(fill_value, wanted)
+    if state.builder is None and type(fill_value) in PYTHON_SCALARS:
+        fill = host_array(fill_value, wanted)
         if TensorType(sizes, fill.dtype).size <= _MAX_HOST_FILL:
             return asarray(np.full(sizes, fill), device=device)  # type: ignore[arg-type]
     return _fill(sizes, fill_value, wanted, device=device)
@@ -164,12 +172,12 @@ def _steps(
     count: Size, start: ArrayLike, step: ArrayLike, dtype: DType, device: PlaceLike
 ) -> Value:
     first, stride = values.promote(start, step)
-    return build.convert(first + stride * build.iota([count], 0, first.dtype), dtype)
+    return prims.convert(first + stride * prims.iota([count], 0, first.dtype), dtype)
 
 
 @operation
 def _iota(count: Size, dtype: DType, device: PlaceLike) -> Value:
-    return build.convert(build.iota([count], 0, dtypes.accumulator(dtype)), dtype)
+    return prims.convert(prims.iota([count], 0, dtypes.accumulator(dtype)), dtype)
 
 
 def _bound_of_range(x: Any) -> Any:
@@ -206,11 +214,11 @@ def arange(
     """
     given = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = map(_bound_of_range, given)
-    wanted = values.result_dtype(*given) if dtype is None else dtypes.as_dtype(dtype)
+    wanted = result_dtype(*given) if dtype is None else dtypes.as_dtype(dtype)
     count = _range_length(start, stop, step)
     if wanted in dtypes.INTEGER and all(type(n) is int for n in (start, step, count)) and count:
-        values.check_int_fits(start, wanted)
-        values.check_int_fits(start + step * (count - 1), wanted)
+        check_int_fits(start, wanted)
+        check_int_fits(start + step * (count - 1), wanted)
     if count == 0 or (start == 0 and step == 1):
         return _iota(count, wanted, device=device)
     if isinstance(start, Dim) or isinstance(step, Dim):
@@ -221,7 +229,7 @@ def arange(
         # Every element fits, so a step that does not may wrap around.
         pair = np.array([start % 2**64, step % 2**64], np.uint64).astype(wanted)
     else:
-        pair = values.host_array(
+        pair = host_array(
             [float(start), float(step)],
             dtypes.accumulator(promotion.settle(promotion.to_inexact(wanted))),
         )
@@ -232,14 +240,14 @@ def arange(
 def _linspace(
     start: ArrayLike, stop: ArrayLike, num: Size, dtype: DType, endpoint: bool, device: PlaceLike
 ) -> Value:
-    kind = promotion.join(promotion.to_inexact(values.result_kind(start, stop)), dtype)
+    kind = promotion.join(promotion.to_inexact(result_kind(start, stop)), dtype)
     wide = dtypes.accumulator(promotion.settle(promotion.to_inexact(kind)))
-    first, last = build.broadcast_together(to_value(start, wide), to_value(stop, wide))
-    index = build.iota((num, *first.shape), 0)
+    first, last = prims.broadcast_together(to_value(start, wide), to_value(stop, wide))
+    index = prims.iota((num, *first.shape), 0)
     gaps = dims.max_size(num - 1 if endpoint else num, 1)
-    points = first + build.convert(index, wide) * ((last - first) / gaps)
-    points = build.select(build.equal(index, gaps), last, points)
-    return build.convert(build.floor(points) if dtype in dtypes.INTEGER else points, dtype)
+    points = first + prims.convert(index, wide) * ((last - first) / gaps)
+    points = prims.select(prims.equal(index, gaps), last, points)
+    return prims.convert(prims.floor(points) if dtype in dtypes.INTEGER else points, dtype)
 
 
 @user_facing
@@ -255,7 +263,7 @@ def linspace(
 ) -> Array:
     """`num` evenly spaced numbers. Ends that are arrays broadcast, and come after the new axis."""
     count = to_size(num)
-    default = promotion.settle(promotion.to_inexact(values.result_kind(start, stop)))
+    default = promotion.settle(promotion.to_inexact(result_kind(start, stop)))
     wanted = default if dtype is None else dtypes.as_dtype(dtype)
     numbers = [end + 0.0 for end in (start, stop) if isinstance(end, int | float | complex)]
     if len(numbers) == 2 and isinstance(count, int) and 0 <= count <= _MAX_HOST_FILL:
@@ -264,7 +272,7 @@ def linspace(
             points = np.linspace(numbers[0], numbers[1], count, endpoint=endpoint)
         points[:1] = numbers[0]
         points = np.floor(points) if wanted in dtypes.INTEGER else points
-        return asarray(values.host_array(points, wanted), device=device)
+        return asarray(host_array(points, wanted), device=device)
     return _linspace(start, stop, count, wanted, bool(endpoint), device=device)
 
 
@@ -273,7 +281,7 @@ def _above_diagonal(rows: Size, columns: Size, k: int) -> Value:
     offset = to_size(k)
     if isinstance(offset, int):
         offset = builtins.max(-(2**30), builtins.min(offset, 2**30))
-    return build.iota((rows, columns), 1) - build.iota((rows, columns), 0) - offset
+    return prims.iota((rows, columns), 1) - prims.iota((rows, columns), 0) - offset
 
 
 @operation
@@ -288,7 +296,7 @@ def eye(
 ) -> Value:
     """A matrix with ones on the diagonal k, which lies above the main one if positive."""
     above = _above_diagonal(to_size(n_rows), to_size(n_rows if n_cols is None else n_cols), k)
-    return build.convert(build.equal(above, 0), dtypes.as_dtype(float if dtype is None else dtype))
+    return prims.convert(prims.equal(above, 0), dtypes.as_dtype(float if dtype is None else dtype))
 
 
 def identity(n: int, dtype: Any = None, *, device: PlaceLike = None) -> Array:
@@ -307,14 +315,14 @@ def _matrices(x: ArrayLike, name: str) -> Value:
 def tril(x: ArrayLike, /, k: int = 0) -> Value:
     """The matrices with zeros above the diagonal k."""
     value = _matrices(x, "tril")
-    return build.select(_above_diagonal(value.shape[-2], value.shape[-1], k) <= 0, value, 0)
+    return prims.select(_above_diagonal(value.shape[-2], value.shape[-1], k) <= 0, value, 0)
 
 
 @operation
 def triu(x: ArrayLike, /, k: int = 0) -> Value:
     """The matrices with zeros below the diagonal k."""
     value = _matrices(x, "triu")
-    return build.select(_above_diagonal(value.shape[-2], value.shape[-1], k) >= 0, value, 0)
+    return prims.select(_above_diagonal(value.shape[-2], value.shape[-1], k) >= 0, value, 0)
 
 
 @operation
@@ -326,4 +334,4 @@ def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> tuple[Value, ...]:
     if indexing == "xy":
         axes[:2] = axes[1::-1]
     shape = [vectors[axis].shape[0] for axis in axes]
-    return tuple(build.broadcast(x, shape, [axis]) for x, axis in zip(vectors, axes, strict=True))
+    return tuple(prims.broadcast(x, shape, [axis]) for x, axis in zip(vectors, axes, strict=True))

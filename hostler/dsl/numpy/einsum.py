@@ -7,16 +7,17 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.numpy.arguments import has_items
 from hostler.dsl.numpy.manipulation import diagonal_of
 from hostler.dsl.numpy.products import contract
-from hostler.dsl.staging import operation, user_facing
-from hostler.dsl.values import promote, to_size
-from hostler.ir import build, dims, dtypes
+from hostler.errors import ArgumentError, ShapeError, user_facing
+from hostler.ir import dims, dtypes
 from hostler.ir.dims import Size
-from hostler.ir.errors import ArgumentError, ShapeError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
+from hostler.runtime.array import Array, ArrayLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import promote, to_size
 
 # What a symbolic size counts as when the order of the products is chosen.
 _TYPICAL_SIZE = 64
@@ -81,7 +82,7 @@ def _distinct(term: _Term, sizes: dict[int, Size]) -> _Term:
     """The term without the axes that broadcast, and with a diagonal for each repeated label."""
     x, labels = term
     kept = [axis for axis, label in enumerate(labels) if x.shape[axis] == sizes[label]]
-    x, labels = build.reshape(x, [x.shape[a] for a in kept]), [labels[a] for a in kept]
+    x, labels = prims.reshape(x, [x.shape[a] for a in kept]), [labels[a] for a in kept]
     while repeated := [label for label in labels if labels.count(label) > 1]:
         first = labels.index(repeated[0])
         second = labels.index(repeated[0], first + 1)
@@ -91,7 +92,7 @@ def _distinct(term: _Term, sizes: dict[int, Size]) -> _Term:
 
 
 def _summed(term: _Term, needed: Sequence[Any]) -> _Term:
-    fold = build.reduce_any if term.value.dtype == dtypes.bool_ else build.reduce_sum
+    fold = prims.reduce_any if term.value.dtype == dtypes.bool_ else prims.reduce_sum
     axes = [axis for axis, label in enumerate(term.labels) if label not in needed]
     return _Term(fold(term.value, axes), [label for label in term.labels if label in needed])
 
@@ -125,7 +126,7 @@ def _einsum(subscripts: str, operands: Sequence[ArrayLike]) -> Value:
             product = _Term(*contract(*left, *_summed(factor, [*needed, *left.labels]), needed))
         terms.append(product)
     value, labels = _summed(terms[0], result)
-    return build.transpose(value, map(labels.index, result))
+    return prims.transpose(value, map(labels.index, result))
 
 
 def _spelled(labels: Sequence[Any]) -> str:

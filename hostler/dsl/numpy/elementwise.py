@@ -8,16 +8,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from hostler.dsl import values
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.numpy import formulas
 from hostler.dsl.numpy.arguments import holds_kind, type_of
-from hostler.dsl.staging import operation, user_facing
-from hostler.dsl.values import promote, to_size, to_value
-from hostler.ir import build, dtypes, ops
+from hostler.errors import DTypeError, user_facing
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit
-from hostler.ir.errors import DTypeError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
+from hostler.runtime.array import Array, ArrayLike
+from hostler.runtime.conversion import result_dtype
+from hostler.tracing.eager import operation
+from hostler.tracing.values import promote, to_size, to_value
 
 Unary = Callable[[ArrayLike], Array]
 Binary = Callable[[ArrayLike, ArrayLike], Array]
@@ -46,7 +47,7 @@ def _binary(name: str, formula: Formula, doc: str, inexact: bool = False) -> Bin
     apply = functools.partial(emit, formula) if isinstance(formula, ops.Op) else formula
 
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Value:
-        return apply(*build.broadcast_together(*promote(x1, x2, inexact=inexact), operation=name))
+        return apply(*prims.broadcast_together(*promote(x1, x2, inexact=inexact), operation=name))
 
     return _named(function, name, doc)
 
@@ -57,7 +58,7 @@ def _rounding(name: str, formula: Callable[[Value], Value], doc: str) -> Unary:
 
 def _logical(name: str, op: ops.Op, doc: str) -> Binary:
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Value:
-        return build.binary(op, to_value(x1, dtypes.bool_), to_value(x2, dtypes.bool_))
+        return prims.binary(op, to_value(x1, dtypes.bool_), to_value(x2, dtypes.bool_))
 
     return _named(function, name, doc)
 
@@ -67,7 +68,7 @@ def _or_on_bools(op: ops.Op, on_bools: ops.Op) -> Callable[..., Value]:
 
 
 def _magnitude(x: Value) -> Value:
-    return x if x.dtype == dtypes.bool_ else build.absolute(x)
+    return x if x.dtype == dtypes.bool_ else prims.absolute(x)
 
 
 abs = _unary("abs", _magnitude, "The magnitude.", inexact=False)
@@ -77,23 +78,23 @@ sign = _unary("sign", formulas.sign, "-1, 0 or 1, and `x / abs(x)` if complex.",
 square = _unary("square", ops.Square(), "`x * x`.", inexact=False)
 reciprocal = _unary("reciprocal", lambda x: 1 / x, "`1 / x`.")
 bitwise_invert = _unary("bitwise_invert", ops.Not(), "`~x`.", inexact=False)
-logical_not = _unary("logical_not", lambda x: build.equal(x, 0), "Where x is false or 0.", False)
-real = _unary("real", build.real, "The real part.", inexact=False)
-imag = _unary("imag", build.imag, "The imaginary part.", inexact=False)
-conj = _unary("conj", build.conj, "The complex conjugate.", inexact=False)
+logical_not = _unary("logical_not", lambda x: prims.equal(x, 0), "Where x is false or 0.", False)
+real = _unary("real", prims.real, "The real part.", inexact=False)
+imag = _unary("imag", prims.imag, "The imaginary part.", inexact=False)
+conj = _unary("conj", prims.conj, "The complex conjugate.", inexact=False)
 angle = _unary(
-    "angle", lambda x: emit(ops.Atan2(), build.imag(x), build.real(x)), "The phase, in radians."
+    "angle", lambda x: emit(ops.Atan2(), prims.imag(x), prims.real(x)), "The phase, in radians."
 )
-isnan = _unary("isnan", build.is_nan, "Where x, or a part of it, is NaN.", inexact=False)
+isnan = _unary("isnan", prims.is_nan, "Where x, or a part of it, is NaN.", inexact=False)
 isinf = _unary("isinf", formulas.isinf, "Where x, or a part of it, is infinite.", inexact=False)
 isfinite = _unary("isfinite", formulas.isfinite, "Where x is not infinite or NaN.", inexact=False)
 signbit = _unary("signbit", formulas.signbit, "Where the sign is minus, as of -0.0.", inexact=False)
 ceil = _rounding("ceil", functools.partial(emit, ops.Ceil()), "The nearest integer at or above.")
-floor = _rounding("floor", build.floor, "The nearest integer at or below.")
+floor = _rounding("floor", prims.floor, "The nearest integer at or below.")
 trunc = _rounding("trunc", formulas.trunc, "The nearest integer toward zero.")
 
 exp = _unary("exp", ops.Exp(), "e to the power x.")
-exp2 = _unary("exp2", lambda x: build.power(2, x), "2 to the power x.")
+exp2 = _unary("exp2", lambda x: prims.power(2, x), "2 to the power x.")
 expm1 = _unary("expm1", ops.Expm1(), "`exp(x) - 1`, exact near 0.")
 log = _unary("log", ops.Log(), "The natural logarithm.")
 log1p = _unary("log1p", ops.Log1p(), "`log(1 + x)`, exact near 0.")
@@ -153,8 +154,8 @@ greater_equal = _binary("greater_equal", ops.Ge(), "`x1 >= x2`.")
 
 @operation
 def _integer_power(x: ArrayLike, exponent: int) -> Value:
-    value = to_value(x, values.result_dtype(x, exponent))
-    return build.convert(formulas.integer_power(formulas.widened(value), exponent), value.dtype)
+    value = to_value(x, result_dtype(x, exponent))
+    return prims.convert(formulas.integer_power(formulas.widened(value), exponent), value.dtype)
 
 
 @user_facing
@@ -162,7 +163,7 @@ def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`x1 ** x2`. An integer to a negative power is an error if x2 is a Python int, else 0."""
     if type(x2) is not int:
         return _power(x1, x2)
-    if x2 < 0 and values.result_dtype(x1, x2) in dtypes.INTEGER:
+    if x2 < 0 and result_dtype(x1, x2) in dtypes.INTEGER:
         raise DTypeError(
             f"{type_of(x1)} to the power {x2} is not an integer", "convert it with astype"
         )
@@ -182,10 +183,10 @@ def round(x: ArrayLike, /, decimals: int = 0) -> Value:
         if not places:
             return emit(ops.Round(), part)
         # In float64, dividing by the scale again gives the nearest float32.
-        wide = build.convert(part, dtypes.float64)
+        wide = prims.convert(part, dtypes.float64)
         whole = emit(ops.Round(), wide * scale if places > 0 else wide / scale)
-        rounded = build.convert(whole / scale if places > 0 else whole * scale, part.dtype)
-        return build.select(build.is_finite(whole), rounded, part)
+        rounded = prims.convert(whole / scale if places > 0 else whole * scale, part.dtype)
+        return prims.select(prims.is_finite(whole), rounded, part)
 
     return formulas.by_parts(nearest, value)
 
@@ -195,14 +196,14 @@ def _clip(x: ArrayLike, low: ArrayLike | None, high: ArrayLike | None) -> Value:
     value = to_value(x)
     bounds = [bound for bound in (low, high) if bound is not None]
     keeps_dtype = all(holds_kind(value.dtype, bound) for bound in bounds)
-    dtype = value.dtype if keeps_dtype else values.result_dtype(x, *bounds)
-    wide = values.result_dtype(x, *bounds) if dtype in dtypes.INTEGER else dtype
+    dtype = value.dtype if keeps_dtype else result_dtype(x, *bounds)
+    wide = result_dtype(x, *bounds) if dtype in dtypes.INTEGER else dtype
     value = to_value(x, wide)
     for bound, outside in ((low, ops.Lt()), (high, ops.Gt())):
         if bound is not None:
-            value, edge = build.broadcast_together(value, to_value(bound, wide), operation="clip")
-            value = build.select(emit(outside, value, edge) | build.is_nan(edge), edge, value)
-    return build.convert(value, dtype)
+            value, edge = prims.broadcast_together(value, to_value(bound, wide), operation="clip")
+            value = prims.select(emit(outside, value, edge) | prims.is_nan(edge), edge, value)
+    return prims.convert(value, dtype)
 
 
 @user_facing
@@ -219,7 +220,7 @@ def clip(x: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = 
 def select(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Value:
     """`where`, with its three arguments."""
     operands = to_value(condition, dtypes.bool_), *promote(x1, x2)
-    return emit(ops.Select(), *build.broadcast_together(*operands, operation="where"))
+    return emit(ops.Select(), *prims.broadcast_together(*operands, operation="where"))
 
 
 @operation
@@ -231,12 +232,12 @@ def isclose(
     equal_nan: bool = False,
 ) -> Value:
     """Where `abs(a - b) <= atol + rtol * abs(b)`, or both are the same infinity."""
-    exact = build.broadcast_together(*promote(a, b), operation="isclose")
+    exact = prims.broadcast_together(*promote(a, b), operation="isclose")
     x, y = map(formulas.widened, promote(*exact, inexact=True))
-    gap = build.absolute(x - y)
-    allowed = to_value(atol, gap.dtype) + to_value(rtol, gap.dtype) * build.absolute(y)
-    close = build.equal(*exact) | ((gap <= allowed) & formulas.isfinite(y))
-    return close | (build.is_nan(x) & build.is_nan(y)) if equal_nan else close
+    gap = prims.absolute(x - y)
+    allowed = to_value(atol, gap.dtype) + to_value(rtol, gap.dtype) * prims.absolute(y)
+    close = prims.equal(*exact) | ((gap <= allowed) & formulas.isfinite(y))
+    return close | (prims.is_nan(x) & prims.is_nan(y)) if equal_nan else close
 
 
 @operation
@@ -254,8 +255,8 @@ def nan_to_num(
         lowest, highest = dtypes.finite_range(part.dtype)
         low: Any = to_value(lowest if neginf is None else neginf, part.dtype)
         high: Any = to_value(highest if posinf is None else posinf, part.dtype)
-        finite = build.select(formulas.isinf(part), build.select(part < 0, low, high), part)
-        return build.select(build.is_nan(part), to_value(nan, part.dtype), finite)
+        finite = prims.select(formulas.isinf(part), prims.select(part < 0, low, high), part)
+        return prims.select(prims.is_nan(part), to_value(nan, part.dtype), finite)
 
     value = to_value(x)
     return value if value.dtype in dtypes.BITS else formulas.by_parts(replace, value)

@@ -11,17 +11,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.numpy import formulas, manipulation
 from hostler.dsl.numpy.arguments import Axis, check_choice, has_items
-from hostler.dsl.staging import operation
-from hostler.dsl.values import promote, to_axes, to_shape, to_size, to_value
-from hostler.ir import build, dtypes, ops
+from hostler.errors import ShapeError
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit
 from hostler.ir.dims import Dim
-from hostler.ir.errors import ShapeError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
+from hostler.runtime.array import Array, ArrayLike
 from hostler.runtime.devices import DeviceLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import promote, to_axes, to_shape, to_size, to_value
 
 __all__ = [
     "fft",
@@ -50,8 +51,8 @@ Norm = str | None
 
 def _over(kind: str, x: Value, axes: Sequence[int], lengths: Sequence[int]) -> Value:
     order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
-    result = emit(ops.Fft(kind, tuple(lengths)), build.transpose(x, order))
-    return build.transpose(result, build.inverse_permutation(order))
+    result = emit(ops.Fft(kind, tuple(lengths)), prims.transpose(x, order))
+    return prims.transpose(result, prims.inverse_permutation(order))
 
 
 def _complex_over(kind: str, x: Value, axes: Sequence[int], lengths: Sequence[int]) -> Value:
@@ -96,7 +97,7 @@ def _transform(name: str, kind: str, x: ArrayLike, sizes: Sizes, axes: Axis, nor
     lengths = _lengths(name, value, listed, sizes, kind == "irfft")
     for axis, length in zip(listed, lengths, strict=True):
         wanted = length // 2 + 1 if kind == "irfft" and axis == listed[-1] else length
-        value = build.pad_axis(value, axis, 0, wanted - value.shape[axis])
+        value = prims.pad_axis(value, axis, 0, wanted - value.shape[axis])
     if kind == "rfft":
         value = _complex_over(
             "fft", _over(kind, value, listed[-3:], lengths[-3:]), listed[:-3], lengths[:-3]
@@ -202,19 +203,19 @@ def irfft2(
 @operation
 def hfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Value:
     """The real spectrum of a signal with Hermitian symmetry, of which x is the first half."""
-    return _transform("hfft", "irfft", build.conj(to_value(x)), _one(n), axis, _other_way(norm))
+    return _transform("hfft", "irfft", prims.conj(to_value(x)), _one(n), axis, _other_way(norm))
 
 
 @operation
 def ihfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Value:
     """The inverse of `hfft`."""
-    return build.conj(_transform("ihfft", "rfft", x, _one(n), axis, _other_way(norm)))
+    return prims.conj(_transform("ihfft", "rfft", x, _one(n), axis, _other_way(norm)))
 
 
 def _frequencies(cycles: Value, n: Any, spacing: ArrayLike, dtype: Any) -> Value:
     wanted = dtypes.as_dtype(float if dtype is None else dtype)
     wide = dtypes.accumulator(wanted)
-    return build.convert(build.convert(cycles, wide) / (to_value(spacing, wide) * n), wanted)
+    return prims.convert(prims.convert(cycles, wide) / (to_value(spacing, wide) * n), wanted)
 
 
 @operation
@@ -223,8 +224,8 @@ def fftfreq(
 ) -> Value:
     """The frequency of each result of `fft`, for n samples that lie d apart."""
     size = to_size(n)
-    index = build.iota([size], 0)
-    return _frequencies(build.select(index < (size + 1) // 2, index, index - size), size, d, dtype)
+    index = prims.iota([size], 0)
+    return _frequencies(prims.select(index < (size + 1) // 2, index, index - size), size, d, dtype)
 
 
 @operation
@@ -233,7 +234,7 @@ def rfftfreq(
 ) -> Value:
     """The frequency of each result of `rfft`, for n samples that lie d apart."""
     size = to_size(n)
-    return _frequencies(build.iota([size // 2 + 1], 0), size, d, dtype)
+    return _frequencies(prims.iota([size // 2 + 1], 0), size, d, dtype)
 
 
 def _shifted(x: ArrayLike, axes: Axis, direction: int) -> Array:

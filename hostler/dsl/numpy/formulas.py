@@ -10,10 +10,11 @@ from collections.abc import Callable
 
 import ml_dtypes
 
-from hostler.ir import build, dtypes, ops
-from hostler.ir.build import equal, is_nan, not_equal, select, stop_gradient
+from hostler.errors import DTypeError
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit
-from hostler.ir.errors import DTypeError
+from hostler.ir.emit import prims
+from hostler.ir.emit.prims import equal, is_nan, not_equal, select, stop_gradient
 from hostler.ir.graph import Value
 
 
@@ -23,7 +24,7 @@ def check_real(name: str, x: Value) -> None:
 
 
 def widened(x: Value) -> Value:
-    return build.convert(x, dtypes.accumulator(x.dtype))
+    return prims.convert(x, dtypes.accumulator(x.dtype))
 
 
 def with_slope_of(value: Value, finite: Value) -> Value:
@@ -34,16 +35,16 @@ def with_slope_of(value: Value, finite: Value) -> Value:
 def by_parts(function: Callable[[Value], Value], x: Value) -> Value:
     if x.dtype not in dtypes.COMPLEX:
         return function(x)
-    return build.make_complex(function(build.real(x)), function(build.imag(x)))
+    return prims.make_complex(function(prims.real(x)), function(prims.imag(x)))
 
 
 def _bits(x: Value) -> Value:
-    return build.bitcast(stop_gradient(x), dtypes.integer_of_width(x.dtype, signed=True))
+    return prims.bitcast(stop_gradient(x), dtypes.integer_of_width(x.dtype, signed=True))
 
 
 def sign(x: Value) -> Value:
     """The op keeps the sign of a zero, and NumPy does not."""
-    signs = build.sign(x)
+    signs = prims.sign(x)
     return select(equal(signs, 0), 0, signs) if x.dtype in dtypes.FLOAT else signs
 
 
@@ -59,20 +60,20 @@ def copysign(x: Value, y: Value) -> Value:
 
 def isinf(x: Value) -> Value:
     if x.dtype in dtypes.COMPLEX:
-        return isinf(build.real(x)) | isinf(build.imag(x))
+        return isinf(prims.real(x)) | isinf(prims.imag(x))
     if dtypes.full_range(x.dtype)[1] != math.inf:
-        return build.full(x.shape, False, dtypes.bool_)
-    return equal(build.absolute(x), math.inf)
+        return prims.full(x.shape, False, dtypes.bool_)
+    return equal(prims.absolute(x), math.inf)
 
 
 def isfinite(x: Value) -> Value:
     if x.dtype in dtypes.COMPLEX:
-        return build.is_finite(build.real(x)) & build.is_finite(build.imag(x))
-    return build.is_finite(x) if x.dtype in dtypes.FLOAT else equal(x, x)
+        return prims.is_finite(prims.real(x)) & prims.is_finite(prims.imag(x))
+    return prims.is_finite(x) if x.dtype in dtypes.FLOAT else equal(x, x)
 
 
 def trunc(x: Value) -> Value:
-    return select(x < 0, emit(ops.Ceil(), x), build.floor(x))
+    return select(x < 0, emit(ops.Ceil(), x), prims.floor(x))
 
 
 def _rounded_up(rest: Value, divisor: Value) -> Value:
@@ -81,7 +82,7 @@ def _rounded_up(rest: Value, divisor: Value) -> Value:
 
 
 def fmod(x: Value, y: Value) -> Value:
-    return select(equal(y, 0), 0, build.rem(x, y)) if x.dtype in dtypes.INTEGER else build.rem(x, y)
+    return select(equal(y, 0), 0, prims.rem(x, y)) if x.dtype in dtypes.INTEGER else prims.rem(x, y)
 
 
 def remainder(x: Value, y: Value) -> Value:
@@ -89,32 +90,32 @@ def remainder(x: Value, y: Value) -> Value:
     result = select(_rounded_up(rest, y), rest + y, rest)
     if x.dtype in dtypes.INTEGER:
         return result
-    zero = with_slope_of(copysign(build.full_like(y, 0), y), rest)
+    zero = with_slope_of(copysign(prims.full_like(y, 0), y), rest)
     return select(equal(rest, 0), zero, result)
 
 
 def floor_divide(x: Value, y: Value) -> Value:
     if x.dtype not in dtypes.FLOAT:
-        excess = build.convert(_rounded_up(build.rem(x, y), y), x.dtype)
+        excess = prims.convert(_rounded_up(prims.rem(x, y), y), x.dtype)
         return select(equal(y, 0), 0, x / y - excess)
     a, b = widened(stop_gradient(x)), widened(stop_gradient(y))
     # `floor(a / b)` is one too high where the quotient rounds up, as in 1 // 0.1.
-    rest = build.rem(a, b)
-    exact = emit(ops.Round(), (a - rest) / b) - build.convert(_rounded_up(rest, b), a.dtype)
-    ordinary = build.is_finite(b) & ~is_nan(exact) & not_equal(exact, 0)
-    return build.convert(select(ordinary, exact, build.floor(a / b)), x.dtype)
+    rest = prims.rem(a, b)
+    exact = emit(ops.Round(), (a - rest) / b) - prims.convert(_rounded_up(rest, b), a.dtype)
+    ordinary = prims.is_finite(b) & ~is_nan(exact) & not_equal(exact, 0)
+    return prims.convert(select(ordinary, exact, prims.floor(a / b)), x.dtype)
 
 
 def hypot(x: Value, y: Value) -> Value:
     check_real("hypot", x)
     a, b = widened(x), widened(y)
-    scale = stop_gradient(build.maximum(build.absolute(a), build.absolute(b)))
+    scale = stop_gradient(prims.maximum(prims.absolute(a), prims.absolute(b)))
     infinite = isinf(a) | isinf(b)
     edge = infinite | equal(scale, 0)
     divisor = select(edge, 1, scale)
-    squares = sum(build.square(select(edge, 1, part) / divisor) for part in (a, b))
-    length = select(edge, 0, divisor * build.sqrt(squares))  # type: ignore[arg-type]
-    return build.convert(select(infinite, math.inf, length), x.dtype)
+    squares = sum(prims.square(select(edge, 1, part) / divisor) for part in (a, b))
+    length = select(edge, 0, divisor * prims.sqrt(squares))  # type: ignore[arg-type]
+    return prims.convert(select(infinite, math.inf, length), x.dtype)
 
 
 def logaddexp(x: Value, y: Value) -> Value:
@@ -123,8 +124,8 @@ def logaddexp(x: Value, y: Value) -> Value:
     high, low = select(first, a, b), select(first, b, a)
     infinite = isinf(high) & ~is_nan(low)
     gap = select(infinite, 0, low - high)
-    total = high + build.log1p(build.exp(gap))
-    return build.convert(select(equal(total, -math.inf), -math.inf, total), x.dtype)
+    total = high + prims.log1p(prims.exp(gap))
+    return prims.convert(select(equal(total, -math.inf), -math.inf, total), x.dtype)
 
 
 def nextafter(x: Value, y: Value) -> Value:
@@ -136,23 +137,23 @@ def nextafter(x: Value, y: Value) -> Value:
     away = ((start ^ goal) >= 0) & (goal_size > size)
     moved = select(equal(size, 0), (goal & lowest) | 1, select(away, start + 1, start - 1))
     there = equal(start, goal) | equal(size | goal_size, 0)
-    result = build.bitcast(select(there, goal, moved), x.dtype)
+    result = prims.bitcast(select(there, goal, moved), x.dtype)
     return select(is_nan(x) | is_nan(y), math.nan, result)
 
 
 def logarithm(x: Value, base: int) -> Value:
     """Exact where x is a power of the base."""
     if (wide := widened(x)) is not x:
-        return build.convert(logarithm(wide, base), x.dtype)
-    result = by_parts(lambda part: part / math.log(base), build.log(x))
+        return prims.convert(logarithm(wide, base), x.dtype)
+    result = by_parts(lambda part: part / math.log(base), prims.log(x))
     if x.dtype in dtypes.COMPLEX:
         return result
     whole = emit(ops.Round(), stop_gradient(result))
     if base == 2:
         is_power = equal(_bits(x) & (2 ** ml_dtypes.finfo(x.dtype).nmant - 1), 0)
     else:
-        is_power = equal(build.power(base, whole), x)
-    return select(is_power & build.is_finite(result), with_slope_of(whole, result), result)
+        is_power = equal(prims.power(base, whole), x)
+    return select(is_power & prims.is_finite(result), with_slope_of(whole, result), result)
 
 
 def integer_power(x: Value, exponent: int) -> Value:
@@ -160,21 +161,21 @@ def integer_power(x: Value, exponent: int) -> Value:
     if exponent < 0:
         return integer_power(1 / x, -exponent)
     if exponent < 2:
-        return x if exponent else build.full_like(x, 1)
-    even = build.square(integer_power(x, exponent // 2))
+        return x if exponent else prims.full_like(x, 1)
+    even = prims.square(integer_power(x, exponent // 2))
     return even * x if exponent % 2 else even
 
 
 def squared_magnitude(x: Value) -> Value:
     if x.dtype in dtypes.COMPLEX:
-        return build.square(build.real(x)) + build.square(build.imag(x))
-    return build.square(x)
+        return prims.square(prims.real(x)) + prims.square(prims.imag(x))
+    return prims.square(x)
 
 
 def sinc(x: Value) -> Value:
     angle = x * math.pi
     # Near 0 the quotient is right, but its derivatives cancel.
-    near = build.absolute(angle) < 0.03
-    square, safe = build.square(select(near, angle, 0)), select(near, 1, angle)
+    near = prims.absolute(angle) < 0.03
+    square, safe = prims.square(select(near, angle, 0)), select(near, 1, angle)
     series = 1 - square / 6 * (1 - square / 20 * (1 - square / 42))
-    return select(near, series, build.sin(safe) / safe)
+    return select(near, series, prims.sin(safe) / safe)

@@ -6,18 +6,19 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from hostler.dsl import values
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.numpy import keys
 from hostler.dsl.numpy.arguments import check_choice, holds_kind, is_weak, known, type_of
 from hostler.dsl.numpy.keys import Plan
 from hostler.dsl.numpy.selection import COMBINE, Selection, fitted
-from hostler.dsl.staging import operation, user_facing
-from hostler.dsl.values import to_value
-from hostler.ir import build, dtypes
+from hostler.errors import DTypeError, user_facing
+from hostler.ir import dtypes
 from hostler.ir.dtypes import DType
-from hostler.ir.errors import DTypeError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
+from hostler.runtime.array import Array, ArrayLike
+from hostler.runtime.conversion import host_array, result_dtype
+from hostler.tracing.eager import operation
+from hostler.tracing.values import to_value
 
 MODES = (None, "clip", "fill", "drop", "wrap", "raise")
 
@@ -26,7 +27,7 @@ _ON_BOOLS = {"add": "max", "mul": "min"}
 
 def _update_for(update: ArrayLike, dtype: DType, combine: str) -> Value:
     """Setting converts as NumPy's assignment does. Arithmetic must not round its operand first."""
-    given = values.result_dtype(update)
+    given = result_dtype(update)
     loses_imaginary = given in dtypes.COMPLEX and dtype not in dtypes.COMPLEX
     if loses_imaginary or (combine != "set" and not holds_kind(dtype, update)):
         raise DTypeError(
@@ -79,10 +80,10 @@ def _write_where(
     value, chosen = to_value(x), to_value(mask)
     before, after = value.shape[:axis], value.shape[axis + chosen.rank :]
     new = fitted(_update_for(update, value.dtype, combine), (*before, 1, *after))
-    new = build.reshape(new, (*before, *[1] * chosen.rank, *after))
-    chosen = build.broadcast(chosen, value.shape, range(axis, axis + chosen.rank))
-    old = build.select(chosen, value, 0) if combine == "mul" else value
-    return build.select(chosen, COMBINE[combine](old, new), value)
+    new = prims.reshape(new, (*before, *[1] * chosen.rank, *after))
+    chosen = prims.broadcast(chosen, value.shape, range(axis, axis + chosen.rank))
+    old = prims.select(chosen, value, 0) if combine == "mul" else value
+    return prims.select(chosen, COMBINE[combine](old, new), value)
 
 
 def _lone_mask(items: list[Any]) -> int | None:
@@ -123,7 +124,7 @@ def update(
     if type.dtype == dtypes.bool_:
         combine = _ON_BOOLS.get(combine, combine)
     if isinstance(new, list | tuple) and combine == "set" and known(new) is not None:
-        new = values.host_array(new, type.dtype)
+        new = host_array(new, type.dtype)
     if (axis := _lone_mask(items)) is not None:
         mask = next(filter(keys.is_mask, items))
         keys.check_mask(mask, type, axis)

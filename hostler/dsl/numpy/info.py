@@ -8,15 +8,14 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from hostler.dsl import promotion, values
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.numpy.arguments import check_choice, is_weak, type_of
-from hostler.dsl.staging import user_facing
-from hostler.ir import dtypes
+from hostler.errors import ArgumentError, DTypeError, user_facing
+from hostler.ir import dtypes, promotion
 from hostler.ir.dtypes import DType
-from hostler.ir.errors import ArgumentError, DTypeError
 from hostler.ir.types import MAX_RANK
 from hostler.runtime import devices
+from hostler.runtime.array import Array, ArrayLike
+from hostler.runtime.conversion import result_dtype
 from hostler.runtime.devices import Device, DeviceLike
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -101,7 +100,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     if not arrays_and_dtypes:
         raise ArgumentError("result_type needs at least one array or dtype")
     operands = [x if is_weak(x) else np.empty(0, _dtype_of(x)) for x in arrays_and_dtypes]
-    return values.result_dtype(*operands)
+    return result_dtype(*operands)
 
 
 @user_facing

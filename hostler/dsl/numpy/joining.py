@@ -6,16 +6,17 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.numpy.arguments import flattened, has_items, require
 from hostler.dsl.numpy.keys import span_of
 from hostler.dsl.numpy.manipulation import with_rank
-from hostler.dsl.staging import operation
-from hostler.dsl.values import promote, to_axis, to_shape, to_size, to_value
-from hostler.ir import build, dims
+from hostler.errors import ShapeError
+from hostler.ir import dims
 from hostler.ir.builder import describe_origins
-from hostler.ir.errors import ShapeError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
+from hostler.runtime.array import Array, ArrayLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import promote, to_axis, to_shape, to_size, to_value
 
 
 def _parts(arrays: Sequence[ArrayLike], name: str) -> list[Value]:
@@ -29,8 +30,8 @@ def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Value:
     """The arrays, joined along an axis. With None they are flattened first."""
     parts = _parts(arrays, "concat")
     if axis is None:
-        return build.concat([flattened(part) for part in parts], 0)
-    return build.concat(parts, to_axis(axis, parts[0].rank, "concat"))
+        return prims.concat([flattened(part) for part in parts], 0)
+    return prims.concat(parts, to_axis(axis, parts[0].rank, "concat"))
 
 
 @operation
@@ -41,27 +42,27 @@ def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Value:
         if other.shape != first.shape:
             message = f"stack needs one shape, and got {first.type} and {other.type}"
             raise ShapeError(message, *describe_origins([first, other]))
-    return build.stack(parts, to_axis(axis, first.rank + 1, "stack"))
+    return prims.stack(parts, to_axis(axis, first.rank + 1, "stack"))
 
 
 @operation
 def vstack(arrays: Sequence[ArrayLike], /) -> Value:
     """The arrays, joined along the first axis, with vectors as rows."""
-    return build.concat([with_rank(part, 2) for part in _parts(arrays, "vstack")], 0)
+    return prims.concat([with_rank(part, 2) for part in _parts(arrays, "vstack")], 0)
 
 
 @operation
 def hstack(arrays: Sequence[ArrayLike], /) -> Value:
     """The arrays, joined along the second axis. Vectors are joined end to end."""
     parts = [with_rank(part, 1) for part in _parts(arrays, "hstack")]
-    return build.concat(parts, min(parts[0].rank - 1, 1))
+    return prims.concat(parts, min(parts[0].rank - 1, 1))
 
 
 @operation
 def column_stack(arrays: Sequence[ArrayLike], /) -> Value:
     """The arrays, joined along the second axis, with vectors as columns."""
     parts = _parts(arrays, "column_stack")
-    return build.concat([x if x.rank > 1 else build.reshape(x, (x.type.size, 1)) for x in parts], 1)
+    return prims.concat([x if x.rank > 1 else prims.reshape(x, (x.type.size, 1)) for x in parts], 1)
 
 
 def append(x: ArrayLike, /, values: ArrayLike, axis: int | None = None) -> Array:
@@ -75,7 +76,7 @@ def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Value, ...]:
     value = to_value(x)
     along = to_axis(axis, value.rank, "unstack")
     rows = range(value.shape[along])
-    return tuple(build.squeeze(build.slice_axis(value, along, n, n + 1), along) for n in rows)
+    return tuple(prims.squeeze(prims.slice_axis(value, along, n, n + 1), along) for n in rows)
 
 
 def _split(x: ArrayLike, places: Any, axis: int, evenly: bool) -> list[Value]:
@@ -91,13 +92,13 @@ def _split(x: ArrayLike, places: Any, axis: int, evenly: bool) -> list[Value]:
         extra = 0 if evenly else size % count
         value = require(value, size, size // count * count + extra)
         cuts = [n * (size // count) + dims.min_size(n, extra) for n in range(count + 1)]
-        return [build.slice_axis(value, along, *ends) for ends in itertools.pairwise(cuts)]  # type: ignore[arg-type]
+        return [prims.slice_axis(value, along, *ends) for ends in itertools.pairwise(cuts)]  # type: ignore[arg-type]
     parts = []
     for ends in itertools.pairwise(cuts):
         start, span, assumed = span_of(slice(*ends), size)
         for small, large in assumed:
             value = require(value, small, large)
-        parts.append(build.slice_axis(value, along, start, start + span.extent))
+        parts.append(prims.slice_axis(value, along, start, start + span.extent))
     return parts
 
 

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hostler.dsl import values
-from hostler.dsl.array import Array
 from hostler.dsl.numpy.arguments import known, known_for_size, type_of
-from hostler.dsl.tracing import is_array_like
+from hostler.errors import ArgumentError, IndexingError, TraceError
 from hostler.ir import dims, dtypes
 from hostler.ir.constraints import fits
 from hostler.ir.dims import Dim, Shape, Size
-from hostler.ir.errors import ArgumentError, IndexingError, TraceError
 from hostler.ir.types import TensorType
+from hostler.runtime.array import Array
+from hostler.runtime.conversion import is_array_like
+from hostler.tracing import values
 
 Assumed = list[tuple[Size, Size]]
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.numpy.arguments import Axis, flattened, has_items, known, require, type_of
-from hostler.dsl.staging import operation, user_facing
-from hostler.dsl.values import to_axes, to_axis, to_shape, to_size, to_value
-from hostler.ir import build, dims, dtypes
+from hostler.errors import DTypeError, IndexingError, ShapeError, user_facing
+from hostler.ir import dims, dtypes
 from hostler.ir.constraints import fits
 from hostler.ir.dims import Dim, Shape
-from hostler.ir.errors import DTypeError, IndexingError, ShapeError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
+from hostler.runtime.array import Array, ArrayLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import to_axes, to_axis, to_shape, to_size, to_value
 
 
 @operation
@@ -30,7 +31,7 @@ def reshape(x: ArrayLike, /, shape: Any, *, copy: bool | None = None) -> Value:
                 f"{value.type.size} elements are not a multiple of {rest}"
             )
         sizes[sizes.index(-1)] = value.type.size // rest
-    return build.reshape(value, sizes)
+    return prims.reshape(value, sizes)
 
 
 @operation
@@ -44,7 +45,7 @@ def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Value:
     """x with axes of size 1 at these positions of the result."""
     value = to_value(x)
     added = len(axis) if isinstance(axis, tuple | list) else 1
-    return build.expand_dims(value, to_axes(axis, value.rank + added, "expand_dims"))
+    return prims.expand_dims(value, to_axes(axis, value.rank + added, "expand_dims"))
 
 
 @operation
@@ -52,17 +53,17 @@ def squeeze(x: ArrayLike, /, axis: Axis = None) -> Value:
     """x without these axes of size 1. None means every axis that is known to have size 1."""
     value = to_value(x)
     if axis is None:
-        return build.reshape(value, [size for size in value.shape if size != 1])
+        return prims.reshape(value, [size for size in value.shape if size != 1])
     axes = to_axes(axis, value.rank, "squeeze")
     for one in axes:
         if value.shape[one] != 1:
             raise ShapeError(f"squeeze cannot remove axis {one} of {value.type}: its size is not 1")
-    return build.squeeze(value, axes)
+    return prims.squeeze(value, axes)
 
 
 def with_rank(x: Value, rank: int) -> Value:
     """x with leading axes of size 1, up to this rank."""
-    return build.reshape(x, (1,) * (rank - x.rank) + x.shape)
+    return prims.reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
 @operation
@@ -81,7 +82,7 @@ def atleast_2d(x: ArrayLike, /) -> Value:
 def permute_dims(x: ArrayLike, /, axes: Sequence[int]) -> Value:
     """Axis i of the result is axis `axes[i]` of x."""
     value = to_value(x)
-    return build.transpose(value, to_axes(axes, value.rank, "permute_dims"))
+    return prims.transpose(value, to_axes(axes, value.rank, "permute_dims"))
 
 
 @operation
@@ -89,7 +90,7 @@ def transpose(x: ArrayLike, /, axes: Sequence[int] | None = None) -> Value:
     """As `permute_dims`. By default the axes are reversed."""
     value = to_value(x)
     order = to_axes(axes, value.rank, "transpose")
-    return build.transpose(value, order[::-1] if axes is None else order)
+    return prims.transpose(value, order[::-1] if axes is None else order)
 
 
 @operation
@@ -98,7 +99,7 @@ def matrix_transpose(x: ArrayLike, /) -> Value:
     value = to_value(x)
     if value.rank < 2:
         raise ShapeError(f"matrix_transpose takes matrices, not {value.type}")
-    return build.matrix_transpose(value)
+    return prims.matrix_transpose(value)
 
 
 @operation
@@ -106,7 +107,7 @@ def swapaxes(x: ArrayLike, /, axis1: int, axis2: int) -> Value:
     """x with two axes swapped."""
     value = to_value(x)
     a, b = (to_axis(axis, value.rank, "swapaxes") for axis in (axis1, axis2))
-    return build.transpose(value, [{a: b, b: a}.get(axis, axis) for axis in range(value.rank)])
+    return prims.transpose(value, [{a: b, b: a}.get(axis, axis) for axis in range(value.rank)])
 
 
 @operation
@@ -117,7 +118,7 @@ def moveaxis(x: ArrayLike, source: Axis, destination: Axis, /) -> Value:
     if len(old) != len(new):
         raise ShapeError(f"moveaxis cannot move the axes {source} to {destination}")
     moved, rest = dict(zip(new, old, strict=True)), (a for a in range(value.rank) if a not in old)
-    return build.transpose(
+    return prims.transpose(
         value, [moved[a] if a in moved else next(rest) for a in range(value.rank)]
     )
 
@@ -125,26 +126,26 @@ def moveaxis(x: ArrayLike, source: Axis, destination: Axis, /) -> Value:
 @operation
 def broadcast_to(x: ArrayLike, /, shape: Any) -> Value:
     """x repeated along new leading axes, and along those of size 1."""
-    return build.broadcast_to(to_value(x), to_shape(shape))
+    return prims.broadcast_to(to_value(x), to_shape(shape))
 
 
 @operation
 def broadcast_arrays(*arrays: ArrayLike) -> tuple[Value, ...]:
     """The arrays, each in the shape that all broadcast to."""
-    return tuple(build.broadcast_together(*map(to_value, arrays)))
+    return tuple(prims.broadcast_together(*map(to_value, arrays)))
 
 
 @user_facing
 def broadcast_shapes(*shapes: Any) -> Shape:
     """The shape that these broadcast to."""
-    return build.common_shape(map(to_shape, shapes))
+    return prims.common_shape(map(to_shape, shapes))
 
 
 @operation
 def flip(x: ArrayLike, /, axis: Axis = None) -> Value:
     """x in reverse order along these axes, by default all."""
     value = to_value(x)
-    return build.reverse(value, sorted(to_axes(axis, value.rank, "flip")))
+    return prims.reverse(value, sorted(to_axes(axis, value.rank, "flip")))
 
 
 def _roll_axis(x: Value, shift: ArrayLike, axis: int) -> Value:
@@ -153,14 +154,14 @@ def _roll_axis(x: Value, shift: ArrayLike, axis: int) -> Value:
         return x
     if isinstance(shift, int) and isinstance(size, int):
         cut = -shift % size
-        return build.concat(
-            [build.slice_axis(x, axis, cut, size), build.slice_axis(x, axis, 0, cut)], axis
+        return prims.concat(
+            [prims.slice_axis(x, axis, cut, size), prims.slice_axis(x, axis, 0, cut)], axis
         )
     if to_value(shift).dtype not in dtypes.INTEGER or to_value(shift).rank:
         raise DTypeError(f"a shift of roll is an integer, not {to_value(shift).type}")
-    rest = build.rem(to_value(shift, dtypes.int64), dims.max_size(size, 1))
-    starts = build.replaced((0,) * x.rank, axis, build.select(rest > 0, size - rest, -rest))
-    return build.dynamic_slice(build.concat([x, x], axis), starts, x.shape)
+    rest = prims.rem(to_value(shift, dtypes.int64), dims.max_size(size, 1))
+    starts = prims.replaced((0,) * x.rank, axis, prims.select(rest > 0, size - rest, -rest))
+    return prims.dynamic_slice(prims.concat([x, x], axis), starts, x.shape)
 
 
 @operation
@@ -172,7 +173,7 @@ def _roll(x: ArrayLike, shifts: Sequence[ArrayLike], axes: Sequence[int] | None)
     for n in range(len(listed) if len(shifts) == 1 else len(shifts)):
         axis = to_axis(listed[n % len(listed)], rolled.rank, "roll")
         rolled = _roll_axis(rolled, shifts[n % len(shifts)], axis)
-    return build.reshape(rolled, value.shape)
+    return prims.reshape(rolled, value.shape)
 
 
 def roll(x: ArrayLike, /, shift: Any, axis: Axis = None) -> Array:
@@ -189,10 +190,10 @@ def tile(x: ArrayLike, repetitions: Any, /) -> Value:
         raise ShapeError(f"tile takes no negative counts, and got {repetitions}")
     value = with_rank(to_value(x), len(counts))
     pairs = list(zip((1,) * (value.rank - len(counts)) + counts, value.shape, strict=True))
-    copies = build.broadcast(
+    copies = prims.broadcast(
         value, [size for pair in pairs for size in pair], range(1, 2 * value.rank, 2)
     )
-    return build.reshape(copies, [count * size for count, size in pairs])
+    return prims.reshape(copies, [count * size for count, size in pairs])
 
 
 def diagonal_of(x: Value, first: int, second: int, offset: int = 0) -> Value:
@@ -201,8 +202,8 @@ def diagonal_of(x: Value, first: int, second: int, offset: int = 0) -> Value:
     length = dims.max_size(dims.min_size(x.shape[first] - row, x.shape[second] - column), 0)
     if length == 0:
         row = column = 0
-    steps = build.iota([length], 0)
-    return build.move_axis(build.take(x, [first, second], [steps + row, steps + column]), 0, -1)
+    steps = prims.iota([length], 0)
+    return prims.move_axis(prims.take(x, [first, second], [steps + row, steps + column]), 0, -1)
 
 
 @operation
@@ -221,9 +222,9 @@ def diag(x: ArrayLike, /, k: int = 0) -> Value:
         return diagonal_of(value, 0, 1, offset)
     if value.rank != 1:
         raise ShapeError(f"diag takes a vector or a matrix, not {value.type}")
-    square = build.select(build.eye(value.shape[0], value.shape[0], dtypes.bool_), value, 0)
+    square = prims.select(prims.eye(value.shape[0], value.shape[0], dtypes.bool_), value, 0)
     edges = max(-offset, 0), max(offset, 0)
-    return build.pad(square, edges, edges[::-1])
+    return prims.pad(square, edges, edges[::-1])
 
 
 @operation
@@ -232,10 +233,10 @@ def _narrow(x: ArrayLike, axis: int, start: ArrayLike, length: Any) -> Value:
     size = value.shape[axis]
     if isinstance(start, int | Dim):
         first = start + size if dims.upper_bound(start) < 0 else start
-        return build.slice_axis(require(value, first + length, size), axis, first, first + length)
-    (index,) = build.as_indices([to_value(start)])
-    starts = build.replaced((0,) * value.rank, axis, build.select(index < 0, index + size, index))
-    return build.dynamic_slice(value, starts, build.replaced(value.shape, axis, length))
+        return prims.slice_axis(require(value, first + length, size), axis, first, first + length)
+    (index,) = prims.as_indices([to_value(start)])
+    starts = prims.replaced((0,) * value.rank, axis, prims.select(index < 0, index + size, index))
+    return prims.dynamic_slice(value, starts, prims.replaced(value.shape, axis, length))
 
 
 @user_facing

@@ -8,10 +8,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from hostler.dsl import exchange, promotion, values
-from hostler.dsl.array import Array, WeakScalar
 from hostler.dsl.numpy import (
     creation,
+    dlpack,
     elementwise,
     indexing,
     info,
@@ -24,13 +23,14 @@ from hostler.dsl.numpy import (
     taking,
 )
 from hostler.dsl.numpy.arguments import check_choice, holds_kind, is_weak
-from hostler.dsl.staging import user_facing
-from hostler.dsl.tracing import is_array_like
-from hostler.ir import dtypes
+from hostler.errors import ArgumentError, DTypeError, ShapeError, TraceError, user_facing
+from hostler.ir import dtypes, promotion
 from hostler.ir.builder import Captured, state
 from hostler.ir.dims import Dim
-from hostler.ir.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from hostler.runtime.array import Array, WeakScalar
+from hostler.runtime.conversion import is_array_like, result_kind
 from hostler.runtime.devices import DeviceLike
+from hostler.tracing import values
 
 Function = Callable[..., Any]
 
@@ -80,7 +80,7 @@ _WIDEST = {int: dtypes.int64, float: dtypes.float64, complex: dtypes.complex128}
 
 def _among_python_scalars(function: Function, *operands: Any) -> Array:
     """An operator on traced Python scalars alone computes as widely as Python, and stays weak."""
-    kind = values.result_kind(*operands)
+    kind = result_kind(*operands)
     inverts = function is elementwise.pow and type(operands[1]) is int and operands[1] < 0
     if function is elementwise.divide or inverts:
         kind = promotion.to_inexact(kind)
@@ -242,8 +242,8 @@ def attach() -> None:
         "transpose": _transpose,
         "permute": _transpose,
         "to_device": _to_device,
-        "__dlpack__": exchange.to_dlpack,
-        "__dlpack_device__": exchange.dlpack_device,
+        "__dlpack__": dlpack.to_dlpack,
+        "__dlpack_device__": dlpack.dlpack_device,
     }
     for name, member in members.items():
         setattr(Array, name, member)

@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.numpy import reductions
 from hostler.dsl.numpy.arguments import check_choice, has_items, require, type_of
-from hostler.dsl.staging import operation, user_facing
-from hostler.dsl.values import to_size, to_value
-from hostler.ir import build, dims, dtypes, ops
+from hostler.errors import ArgumentError, ShapeError, user_facing
+from hostler.ir import dims, dtypes, ops
 from hostler.ir.builder import emit
 from hostler.ir.constraints import fits
 from hostler.ir.dims import Size
-from hostler.ir.errors import ArgumentError, ShapeError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
+from hostler.runtime.array import Array, ArrayLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import to_size, to_value
 
 _STATISTICS = {"maximum": reductions.max, "minimum": reductions.min, "mean": reductions.mean}
 _MODES = ("constant", "edge", "reflect", "symmetric", "wrap", *_STATISTICS)
@@ -41,25 +42,25 @@ def _pairs(given: Any, rank: int, role: str) -> list[tuple[Any, Any]]:
 def _source(place: Value, size: Size, mode: str) -> Value:
     """Which element of the axis a place outside it copies."""
     if mode == "edge":
-        return build.clamp(place, 0, size - 1)
+        return prims.clamp(place, 0, size - 1)
     period = dims.max_size({"wrap": size, "symmetric": 2 * size, "reflect": 2 * size - 2}[mode], 1)
-    phase = build.rem(build.rem(place, period) + period, period)
-    return build.select(phase < size, phase, (period - int(mode == "symmetric")) - phase)
+    phase = prims.rem(prims.rem(place, period) + period, period)
+    return prims.select(phase < size, phase, (period - int(mode == "symmetric")) - phase)
 
 
 def _margin(x: Value, axis: int, first: Size, width: Size, mode: str) -> Value:
     """The padding at the places from `first`, where the array's own count from 0."""
     if mode in _STATISTICS:
         fill = to_value(_STATISTICS[mode](x, axis, keepdims=True))
-        fill = build.convert(
+        fill = prims.convert(
             emit(ops.Round(), fill)
             if fill.dtype in dtypes.FLOAT and x.dtype in dtypes.INTEGER
             else fill,
             x.dtype,
         )
-        return build.broadcast_to(fill, build.replaced(x.shape, axis, width))
-    sources = _source(build.iota([width], 0, dtypes.int64) + first, x.shape[axis], mode)
-    return build.move_axis(build.take(x, [axis], [sources]), 0, axis)
+        return prims.broadcast_to(fill, prims.replaced(x.shape, axis, width))
+    sources = _source(prims.iota([width], 0, dtypes.int64) + first, x.shape[axis], mode)
+    return prims.move_axis(prims.take(x, [axis], [sources]), 0, axis)
 
 
 @operation
@@ -69,11 +70,11 @@ def _pad(
     value = to_value(x)
     if len(fills) == 1:
         low, high = (tuple(pair[side] for pair in widths) for side in (0, 1))
-        return build.pad(value, low, high, fill=to_value(fills[0], value.dtype))
+        return prims.pad(value, low, high, fill=to_value(fills[0], value.dtype))
     for axis, (before, after) in enumerate(widths):
         if mode == "constant":
-            value = build.pad_axis(value, axis, before, 0, to_value(fills[2 * axis], value.dtype))
-            value = build.pad_axis(
+            value = prims.pad_axis(value, axis, before, 0, to_value(fills[2 * axis], value.dtype))
+            value = prims.pad_axis(
                 value, axis, 0, after, to_value(fills[2 * axis + 1], value.dtype)
             )
         elif (before, after) != (0, 0):
@@ -87,7 +88,7 @@ def _pad(
                 _margin(value, axis, -before, before, mode),
                 _margin(value, axis, size, after, mode),
             )
-            value = build.concat([margins[0], value, margins[1]], axis)
+            value = prims.concat([margins[0], value, margins[1]], axis)
     return value
 
 

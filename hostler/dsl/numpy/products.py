@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.numpy import elementwise
 from hostler.dsl.numpy.arguments import flattened
 from hostler.dsl.numpy.manipulation import with_rank
-from hostler.dsl.staging import operation
-from hostler.dsl.values import promote, to_axes, to_axis, to_size, to_value
-from hostler.ir import build, dtypes, ops
+from hostler.errors import ShapeError
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import describe_origins, emit
-from hostler.ir.errors import ShapeError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
+from hostler.runtime.array import Array, ArrayLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import promote, to_axes, to_axis, to_size, to_value
 
 Labels = Sequence[Hashable]
 
@@ -22,7 +23,7 @@ Labels = Sequence[Hashable]
 def _dot(op: ops.DotGeneral, x: Value, y: Value) -> Value:
     if x.dtype != dtypes.bool_:
         return emit(op, x, y)
-    return emit(op, build.convert(x, dtypes.float32), build.convert(y, dtypes.float32)) > 0
+    return emit(op, prims.convert(x, dtypes.float32), prims.convert(y, dtypes.float32)) > 0
 
 
 def contract(x: Value, left: Labels, y: Value, right: Labels, kept: Labels) -> tuple[Value, Labels]:
@@ -52,7 +53,7 @@ def _check_contracts(
 def _over_batch(name: str, x: Value, y: Value, left: str, right: str, result: str) -> Value:
     """Contracts the labelled last axes. A batch axis that broadcasts is left out, not copied."""
     try:
-        batch = build.common_shape([x.shape[: -len(left)], y.shape[: -len(right)]])
+        batch = prims.common_shape([x.shape[: -len(left)], y.shape[: -len(right)]])
     except ShapeError as error:
         message = f"{name} cannot combine the batch axes of {x.type} and {y.type}"
         raise ShapeError(
@@ -63,12 +64,12 @@ def _over_batch(name: str, x: Value, y: Value, left: str, right: str, result: st
         sizes = with_rank(value, len(batch) + len(own)).shape[: len(batch)]
         axes = [axis for axis, size in enumerate(sizes) if size != 1]
         shape = [*(sizes[axis] for axis in axes), *value.shape[-len(own) :]]
-        return build.reshape(value, shape), [*axes, *own]
+        return prims.reshape(value, shape), [*axes, *own]
 
     wanted = [*(axis for axis, size in enumerate(batch) if size != 1), *result]
     product, labels = contract(*labelled(x, left), *labelled(y, right), wanted)
-    product = build.transpose(product, map(labels.index, wanted))
-    return build.reshape(product, batch + product.shape[product.rank - len(result) :])
+    product = prims.transpose(product, map(labels.index, wanted))
+    return prims.reshape(product, batch + product.shape[product.rank - len(result) :])
 
 
 @operation
@@ -128,11 +129,11 @@ def inner(a: ArrayLike, b: ArrayLike, /) -> Value | Array:
 def vdot(a: ArrayLike, b: ArrayLike, /) -> Value:
     """The dot product of the flattened arrays, with a conjugated."""
     x, y = map(flattened, promote(a, b))
-    return _tensordot("vdot", build.conj(x), y, 0, 0)
+    return _tensordot("vdot", prims.conj(x), y, 0, 0)
 
 
 def _vectors_last(name: str, x1: ArrayLike, x2: ArrayLike, axis: int) -> list[Value]:
-    return [build.move_axis(x, to_axis(axis, x.rank, name), -1) for x in promote(x1, x2)]
+    return [prims.move_axis(x, to_axis(axis, x.rank, name), -1) for x in promote(x1, x2)]
 
 
 @operation
@@ -140,7 +141,7 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Value:
     """The dot products of vectors along an axis, with x1 conjugated. The other axes broadcast."""
     x, y = _vectors_last("vecdot", x1, x2, axis)
     _check_contracts("vecdot", x, y, [-1], [-1])
-    return _over_batch("vecdot", build.conj(x), y, "i", "i", "")
+    return _over_batch("vecdot", prims.conj(x), y, "i", "i", "")
 
 
 @operation
@@ -156,7 +157,7 @@ def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Value:
     if x.shape[-1] != 3 or y.shape[-1] != 3:
         raise ShapeError(f"cross takes vectors of 3 elements, not {x.shape[-1]} and {y.shape[-1]}")
     parts = [x[..., a] * y[..., b] - x[..., b] * y[..., a] for a, b in ((1, 2), (2, 0), (0, 1))]
-    return build.stack(parts, axis)
+    return prims.stack(parts, axis)
 
 
 @operation
@@ -165,6 +166,6 @@ def kron(a: ArrayLike, b: ArrayLike, /) -> Value:
     x, y = promote(a, b)
     x, y = with_rank(x, y.rank), with_rank(y, x.rank)
     blocks = elementwise.multiply(
-        build.expand_dims(x, range(1, 2 * x.rank, 2)), build.expand_dims(y, range(0, 2 * y.rank, 2))
+        prims.expand_dims(x, range(1, 2 * x.rank, 2)), prims.expand_dims(y, range(0, 2 * y.rank, 2))
     )
-    return build.reshape(to_value(blocks), [m * n for m, n in zip(x.shape, y.shape, strict=True)])
+    return prims.reshape(to_value(blocks), [m * n for m, n in zip(x.shape, y.shape, strict=True)])

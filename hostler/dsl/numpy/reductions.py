@@ -6,15 +6,16 @@ import builtins
 import math
 from typing import Any
 
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.numpy import elementwise, formulas
 from hostler.dsl.numpy.arguments import Axis, along, index_dtype, optional_dtype, require
-from hostler.dsl.staging import operation
-from hostler.dsl.values import promote, to_axes, to_value
-from hostler.ir import build, dims, dtypes, regions
+from hostler.errors import ShapeError
+from hostler.ir import dims, dtypes
 from hostler.ir.dims import Size
-from hostler.ir.errors import ShapeError
+from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Value
+from hostler.runtime.array import Array, ArrayLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import promote, to_axes, to_value
 
 
 def count_of(x: Value, axes: tuple[int, ...]) -> Size:
@@ -31,18 +32,18 @@ def summable(x: ArrayLike, dtype: Any) -> Value:
     """x in the dtype asked for. By default, bools and narrow integers widen to 32 bits."""
     value = to_value(x, optional_dtype(dtype))
     if dtype is None and value.dtype in dtypes.BITS and value.dtype.itemsize < 4:
-        return build.convert(
+        return prims.convert(
             value, dtypes.uint32 if value.dtype in dtypes.UNSIGNED else dtypes.int32
         )
     return value
 
 
 def _mask(where: ArrayLike, x: Value) -> Value:
-    return build.broadcast_to(to_value(where, dtypes.bool_), x.shape)
+    return prims.broadcast_to(to_value(where, dtypes.bool_), x.shape)
 
 
 def _masked(x: Value, where: ArrayLike | None, identity: Any) -> Value:
-    return x if where is None else build.select(_mask(where, x), x, identity)
+    return x if where is None else prims.select(_mask(where, x), x, identity)
 
 
 @operation
@@ -57,7 +58,7 @@ def sum(
 ) -> Value:
     """The sum. Narrow integers add up in 32 bits, and narrow floats accumulate in float32."""
     value = _masked(summable(x, dtype), where, 0)
-    fold = build.reduce_any if value.dtype == dtypes.bool_ else build.reduce_sum
+    fold = prims.reduce_any if value.dtype == dtypes.bool_ else prims.reduce_sum
     return fold(value, to_axes(axis, value.rank, "sum"), keepdims)
 
 
@@ -73,7 +74,7 @@ def prod(
 ) -> Value:
     """The product, in the dtype that `sum` would use."""
     value = _masked(summable(x, dtype), where, 1)
-    fold = build.reduce_all if value.dtype == dtypes.bool_ else build.reduce_prod
+    fold = prims.reduce_all if value.dtype == dtypes.bool_ else prims.reduce_prod
     return fold(value, to_axes(axis, value.rank, "prod"), keepdims)
 
 
@@ -84,12 +85,12 @@ def _divided(total: Value, count: Value) -> Value:
 def _count(x: Value, axes: tuple[int, ...], keepdims: bool, where: ArrayLike | None) -> Value:
     dtype = dtypes.real_part(x.dtype)
     if where is None:
-        return build.constant(count_of(x, axes), dtype)
-    return build.reduce_sum(build.convert(_mask(where, x), dtype), axes, keepdims)
+        return prims.constant(count_of(x, axes), dtype)
+    return prims.reduce_sum(prims.convert(_mask(where, x), dtype), axes, keepdims)
 
 
 def _mean(x: Value, axes: tuple[int, ...], keepdims: bool, where: ArrayLike | None) -> Value:
-    total = build.reduce_sum(_masked(x, where, 0), axes, keepdims)
+    total = prims.reduce_sum(_masked(x, where, 0), axes, keepdims)
     return _divided(total, _count(x, axes, keepdims, where))
 
 
@@ -110,7 +111,7 @@ def mean(
     """The arithmetic mean. No elements give NaN."""
     value = _inexact(x, dtype)
     axes = to_axes(axis, value.rank, "mean")
-    return build.convert(_mean(formulas.widened(value), axes, keepdims, where), value.dtype)
+    return prims.convert(_mean(formulas.widened(value), axes, keepdims, where), value.dtype)
 
 
 def _variance(
@@ -118,8 +119,8 @@ def _variance(
 ) -> Value:
     x = formulas.widened(x)
     squares = formulas.squared_magnitude(_masked(x - _mean(x, axes, True, where), where, 0))
-    freedom = build.maximum(_count(x, axes, keepdims, where) - to_value(lost, squares.dtype), 0)
-    return build.reduce_sum(squares, axes, keepdims) / freedom
+    freedom = prims.maximum(_count(x, axes, keepdims, where) - to_value(lost, squares.dtype), 0)
+    return prims.reduce_sum(squares, axes, keepdims) / freedom
 
 
 @operation
@@ -138,7 +139,7 @@ def var(
     value = _inexact(x, dtype)
     axes = to_axes(axis, value.rank, "var")
     variance = _variance(value, axes, keepdims, correction or ddof, where)
-    return build.convert(variance, dtypes.real_part(value.dtype))
+    return prims.convert(variance, dtypes.real_part(value.dtype))
 
 
 @operation
@@ -157,9 +158,9 @@ def std(
     value = _inexact(x, dtype)
     axes = to_axes(axis, value.rank, "std")
     variance = _variance(value, axes, keepdims, correction or ddof, where)
-    flat = build.equal(variance, 0)
-    deviation = build.select(flat, 0, build.sqrt(build.select(flat, 1, variance)))
-    return build.convert(deviation, dtypes.real_part(value.dtype))
+    flat = prims.equal(variance, 0)
+    deviation = prims.select(flat, 0, prims.sqrt(prims.select(flat, 1, variance)))
+    return prims.convert(deviation, dtypes.real_part(value.dtype))
 
 
 def _extreme(
@@ -173,7 +174,7 @@ def _extreme(
     value, largest = to_value(x), name == "max"
     formulas.check_real(name, value)
     axes = to_axes(axis, value.rank, name)
-    fold, pick = (build.reduce_max, build.maximum) if largest else (build.reduce_min, build.minimum)
+    fold, pick = (prims.reduce_max, prims.maximum) if largest else (prims.reduce_min, prims.minimum)
     value = _masked(value, where, dtypes.full_range(value.dtype)[0 if largest else 1])
     if initial is None:
         return fold(nonempty(value, axes, name), axes, keepdims)
@@ -217,7 +218,7 @@ def _arg_extreme(name: str, x: ArrayLike, axis: int | None, keepdims: bool) -> V
     index = regions.arg_extreme(
         require(searched, 1, searched.shape[position]), position, name == "argmax"
     )
-    return build.expand_dims(index, axes) if keepdims else index
+    return prims.expand_dims(index, axes) if keepdims else index
 
 
 @operation
@@ -236,22 +237,22 @@ def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) 
 def all(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Value:
     """Whether every element is true, or not 0."""
     value = to_value(x, dtypes.bool_)
-    return build.reduce_all(value, to_axes(axis, value.rank, "all"), keepdims)
+    return prims.reduce_all(value, to_axes(axis, value.rank, "all"), keepdims)
 
 
 @operation
 def any(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Value:
     """Whether some element is true, or not 0."""
     value = to_value(x, dtypes.bool_)
-    return build.reduce_any(value, to_axes(axis, value.rank, "any"), keepdims)
+    return prims.reduce_any(value, to_axes(axis, value.rank, "any"), keepdims)
 
 
 @operation
 def count_nonzero(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Value:
     """How many elements are not 0."""
     value = to_value(x, dtypes.bool_)
-    ones = build.convert(value, index_dtype(value.type.size))
-    return build.reduce_sum(ones, to_axes(axis, value.rank, "count_nonzero"), keepdims)
+    ones = prims.convert(value, index_dtype(value.type.size))
+    return prims.reduce_sum(ones, to_axes(axis, value.rank, "count_nonzero"), keepdims)
 
 
 @operation
@@ -271,9 +272,9 @@ def array_equal(a: ArrayLike, b: ArrayLike, equal_nan: bool = False) -> Value:
     """Whether the arrays have one shape and equal elements."""
     x, y = promote(a, b)
     if x.rank != y.rank or builtins.any(m - n for m, n in zip(x.shape, y.shape, strict=True)):
-        return build.constant(False, dtypes.bool_)
-    same = build.equal(x, y)
-    return build.reduce_all(same | (build.is_nan(x) & build.is_nan(y)) if equal_nan else same)
+        return prims.constant(False, dtypes.bool_)
+    same = prims.equal(x, y)
+    return prims.reduce_all(same | (prims.is_nan(x) & prims.is_nan(y)) if equal_nan else same)
 
 
 @operation
@@ -287,13 +288,13 @@ def average(
     axes = to_axes(axis, value.rank, "average")
     if weight.shape != value.shape and [weight.shape] != [(value.shape[a],) for a in axes]:
         raise ShapeError(f"the weights {weight.type} do not fit the axes {axes} of {value.type}")
-    weight = formulas.widened(build.broadcast(weight, value.shape, axes))
-    total = build.reduce_sum(formulas.widened(value) * weight, axes, keepdims)
-    return build.convert(total / build.reduce_sum(weight, axes, keepdims), value.dtype)
+    weight = formulas.widened(prims.broadcast(weight, value.shape, axes))
+    total = prims.reduce_sum(formulas.widened(value) * weight, axes, keepdims)
+    return prims.convert(total / prims.reduce_sum(weight, axes, keepdims), value.dtype)
 
 
 def _numbers(x: ArrayLike) -> Value:
-    return ~build.is_nan(to_value(x))
+    return ~prims.is_nan(to_value(x))
 
 
 @operation
@@ -316,7 +317,7 @@ def _nan_extreme(name: str, x: ArrayLike, axis: Axis, keepdims: bool) -> Value:
     extreme = _extreme(name, x, axis, keepdims, None, _numbers(x))
     if extreme.dtype not in dtypes.FLOAT:
         return extreme
-    return build.select(to_value(any(_numbers(x), axis, keepdims=keepdims)), extreme, math.nan)
+    return prims.select(to_value(any(_numbers(x), axis, keepdims=keepdims)), extreme, math.nan)
 
 
 @operation

@@ -6,18 +6,20 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hostler.dsl import tracing, values
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.numpy import formulas, indexing
 from hostler.dsl.numpy.arguments import along
 from hostler.dsl.numpy.reductions import summable
-from hostler.dsl.staging import operation, staged
-from hostler.dsl.values import promote, to_axis, to_size, to_value
-from hostler.ir import build, dims, dtypes, regions
-from hostler.ir.errors import ArgumentError, ShapeError
+from hostler.errors import ArgumentError, ShapeError
+from hostler.ir import dims, dtypes
+from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Value
 from hostler.ir.types import show_types
 from hostler.runtime import trees
+from hostler.runtime.array import Array, ArrayLike
+from hostler.runtime.conversion import flatten_arrays
+from hostler.tracing import values
+from hostler.tracing.eager import operation, staged
+from hostler.tracing.values import promote, to_axis, to_size, to_value
 
 Values = list[Value]
 Combine = Callable[[Values, Values], Values]
@@ -47,7 +49,7 @@ def _by_pairs(combine: Combine, xs: Values, axis: int, shortcut: Shortcut | None
         return results
 
     def part(arrays: Values, start: int, stop: int, step: int = 1) -> Values:
-        return [build.slice_axis(x, axis, start, stop, step) for x in arrays]
+        return [prims.slice_axis(x, axis, start, stop, step) for x in arrays]
 
     half = size // 2
     odd = _by_pairs(
@@ -56,13 +58,13 @@ def _by_pairs(combine: Combine, xs: Values, axis: int, shortcut: Shortcut | None
     even = part(xs, 0, 1)
     if size > 2:
         later = combine(part(odd, 0, (size - 1) // 2), part(xs, 2, size, 2))
-        even = [build.concat(pair, axis) for pair in zip(even, later, strict=True)]
+        even = [prims.concat(pair, axis) for pair in zip(even, later, strict=True)]
     results = []
     for x, first, second in zip(xs, even, odd, strict=True):
-        pairs = build.stack([build.slice_axis(first, axis, 0, half), second], axis + 1)
-        woven = build.reshape(pairs, build.replaced(x.shape, axis, 2 * half))
+        pairs = prims.stack([prims.slice_axis(first, axis, 0, half), second], axis + 1)
+        woven = prims.reshape(pairs, prims.replaced(x.shape, axis, 2 * half))
         results.append(
-            build.concat([woven, *part([first], half, half + 1)], axis) if size % 2 else woven
+            prims.concat([woven, *part([first], half, half + 1)], axis) if size % 2 else woven
         )
     return results
 
@@ -73,20 +75,20 @@ def _by_doubling(combine: Combine, xs: Values, axis: int) -> Values:
 
     def step(reach: Value, *arrays: Value) -> Values:
         def earlier(x: Value) -> Value:
-            starts = build.replaced((0,) * x.rank, axis, size - reach)
-            return build.dynamic_slice(build.concat([x, x], axis), starts, x.shape)
+            starts = prims.replaced((0,) * x.rank, axis, size - reach)
+            return prims.dynamic_slice(prims.concat([x, x], axis), starts, x.shape)
 
         combined = combine([earlier(x) for x in arrays], list(arrays))
-        done = [build.iota(x.shape, axis, dtypes.int64) < reach for x in arrays]
-        return [reach * 2, *map(build.select, done, arrays, combined)]
+        done = [prims.iota(x.shape, axis, dtypes.int64) < reach for x in arrays]
+        return [reach * 2, *map(prims.select, done, arrays, combined)]
 
-    first = build.constant(1, dtypes.int64)
+    first = prims.constant(1, dtypes.int64)
     return regions.while_loop(lambda reach, *_: reach < size, step, [first, *xs], checkpoints=8)[1:]
 
 
 def running(combine: Callable[[Value, Value], Value], x: Value, axis: int) -> Value:
     (result,) = prefixes(lambda a, b: [combine(a[0], b[0])], [formulas.widened(x)], axis)
-    return build.convert(result, x.dtype)
+    return prims.convert(result, x.dtype)
 
 
 def running_sum(x: Value, axis: int) -> Value:
@@ -97,13 +99,13 @@ def running_sum(x: Value, axis: int) -> Value:
         shape = (*xs[0].shape[: axis + 1], *xs[0].shape[axis:])
         if not dims.always_at_most(dims.product(shape), _MAX_MASKED_TERMS):
             return None
-        reached = build.iota(shape, axis + 1) <= build.iota(shape, axis)
+        reached = prims.iota(shape, axis + 1) <= prims.iota(shape, axis)
         return [
-            build.reduce_sum(build.select(reached, build.spread(xs[0], shape, axis), 0), axis + 1)
+            prims.reduce_sum(prims.select(reached, prims.spread(xs[0], shape, axis), 0), axis + 1)
         ]
 
     (sums,) = prefixes(lambda a, b: [a[0] + b[0]], [formulas.widened(x)], axis, at_once)
-    return build.convert(sums, x.dtype)
+    return prims.convert(sums, x.dtype)
 
 
 @staged
@@ -115,7 +117,7 @@ def associative_scan(
     `fn` gets many elements at once, along that axis. With `reverse` the scan starts at the end,
     and `a` holds the elements nearer to that.
     """
-    leaves, structure = tracing.flatten_arrays(elems, "the input of associative_scan")
+    leaves, structure = flatten_arrays(elems, "the input of associative_scan")
     xs = [to_value(leaf) for leaf in leaves]
     positions = {(to_axis(axis, x.rank, "associative_scan"), x.shape[axis]) for x in xs}
     if len(positions) != 1:
@@ -127,7 +129,7 @@ def associative_scan(
 
     def combine(a: Values, b: Values) -> Values:
         result = fn(structure.unflatten(map(Array, a)), structure.unflatten(map(Array, b)))
-        given, found = tracing.flatten_arrays(result, "the result of the scanned function")
+        given, found = flatten_arrays(result, "the result of the scanned function")
         ys = [values.weak_as(y, x.dtype) for y, x in zip(given, a, strict=False)]
         if found != structure or regions.types_of(ys) != regions.types_of(a):
             raise ShapeError(
@@ -138,8 +140,8 @@ def associative_scan(
         return ys
 
     turned = [position] if reverse else []
-    ys = prefixes(combine, [build.reverse(x, turned) for x in xs], position)
-    return structure.unflatten(Array(build.reverse(y, turned)) for y in ys)
+    ys = prefixes(combine, [prims.reverse(x, turned) for x in xs], position)
+    return structure.unflatten(Array(prims.reverse(y, turned)) for y in ys)
 
 
 def _standard_axis(x: Value, axis: int | None, name: str) -> tuple[Value, int]:
@@ -154,7 +156,7 @@ def cumulative_sum(
 ) -> Value:
     """The running sum, in the dtype that `sum` would use. `include_initial` puts a 0 first."""
     value, position = _standard_axis(summable(x, dtype), axis, "cumulative_sum")
-    return build.pad_axis(running_sum(value, position), position, int(include_initial), 0)
+    return prims.pad_axis(running_sum(value, position), position, int(include_initial), 0)
 
 
 @operation
@@ -166,7 +168,7 @@ def cumulative_prod(
     products = running(
         operator.and_ if value.dtype == dtypes.bool_ else operator.mul, value, position
     )
-    return build.pad_axis(products, position, int(include_initial), 0, 1)
+    return prims.pad_axis(products, position, int(include_initial), 0, 1)
 
 
 @operation
@@ -187,10 +189,10 @@ def _running_extreme(name: str, x: ArrayLike, axis: int, reverse: bool) -> Value
 
     # A choice, unlike `maximum`, gives a tie's gradient to one element however the scan is grouped.
     def pick(a: Value, b: Value) -> Value:
-        return build.select((a > b if name == "cummax" else a < b) | build.is_nan(a), a, b)
+        return prims.select((a > b if name == "cummax" else a < b) | prims.is_nan(a), a, b)
 
     turned = [position] if reverse else []
-    return build.reverse(running(pick, build.reverse(value, turned), position), turned)
+    return prims.reverse(running(pick, prims.reverse(value, turned), position), turned)
 
 
 @operation
@@ -219,10 +221,10 @@ def diff(
     position, times = to_axis(axis, value.rank, "diff"), int(to_size(n))
     if times < 0:
         raise ArgumentError(f"diff cannot be taken {times} times")
-    edge = build.replaced(value.shape, position, 1)
+    edge = prims.replaced(value.shape, position, 1)
     parts: Sequence[Value] = promote(*(part for part in (prepend, x, append) if part is not None))
-    value = build.concat(
-        [part if part.rank else build.broadcast_to(part, edge) for part in parts], position
+    value = prims.concat(
+        [part if part.rank else prims.broadcast_to(part, edge) for part in parts], position
     )
     before = [slice(None)] * position
     for _ in range(times):

@@ -7,24 +7,25 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hostler.dsl.array import Array
 from hostler.dsl.numpy.arguments import is_weak, require
 from hostler.dsl.numpy.keys import Plan
-from hostler.dsl.values import to_value
-from hostler.ir import build, dims, dtypes, ops
+from hostler.errors import IndexingError, ShapeError
+from hostler.ir import dims, dtypes, ops
 from hostler.ir.builder import emit, emit_all
 from hostler.ir.dims import Dim, Shape, Size
 from hostler.ir.dtypes import DType
-from hostler.ir.errors import IndexingError, ShapeError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
-from hostler.transforms import equivalents
+from hostler.runtime.array import Array
+from hostler.tracing.values import to_value
+from hostler.transforms import scatters
 
 COMBINE: dict[str, Callable[[Value, Value], Value]] = {
     "set": lambda old, new: new,
     "add": operator.add,
     "mul": operator.mul,
-    "min": build.minimum,
-    "max": build.maximum,
+    "min": prims.minimum,
+    "max": prims.maximum,
 }
 
 
@@ -39,7 +40,7 @@ class Selection:
         self.plan, self.mode, self.type = plan, mode, x.type
         for small, large in plan.assumed:
             x = require(x, small, large)
-        self.whole = build.reshape(x, plan.shape)
+        self.whole = prims.reshape(x, plan.shape)
         self.indexed = [axis for axis, span in enumerate(plan.spans) if span is None]
         self.extents = [span.extent if span else 1 for span in plan.spans]
         # For each index that may be out of range, where it is not.
@@ -50,8 +51,8 @@ class Selection:
         steps = [1] * self.lead + [span.step if span else 1 for span in plan.spans]
         self.strides = list(map(abs, steps))
         self.backward = [axis for axis, step in enumerate(steps) if step < 0]
-        turned = build.reverse(self.block, self.backward)
-        self.window = build.slice_all(turned, (0,) * turned.rank, turned.shape, self.strides)
+        turned = prims.reverse(self.block, self.backward)
+        self.window = prims.slice_all(turned, (0,) * turned.rank, turned.shape, self.strides)
 
     def _start(self, axis: int, given: Any) -> Any:
         """Where the block starts in an axis. An index is counted from the front, as `mode` says."""
@@ -69,12 +70,12 @@ class Selection:
             if from_end or dims.lower_bound(given) >= 0:
                 return given + size if from_end else given
         wide = is_weak(given) or (isinstance(size, int) and size >= 2**31)
-        (index,) = build.as_indices([to_value(given, dtypes.int64 if wide else None)])
+        (index,) = prims.as_indices([to_value(given, dtypes.int64 if wide else None)])
         if self.mode == "wrap":
-            index = build.rem(index, dims.max_size(size, 1))
-        index = build.select(index < 0, index + size, index)
+            index = prims.rem(index, dims.max_size(size, 1))
+        index = prims.select(index < 0, index + size, index)
         if self.mode == "clip":
-            return build.clamp(index, 0, dims.max_size(size - 1, 0))
+            return prims.clamp(index, 0, dims.max_size(size - 1, 0))
         if self.plan.unchecked:
             self.inside.append((index >= 0) & (index < size))
             if self.mode == "raise":
@@ -85,13 +86,13 @@ class Selection:
     def _sliced(self) -> Value:
         if not any(isinstance(start, Value) for start in self.starts):
             stops = tuple(map(operator.add, self.starts, self.extents))
-            return build.slice_all(self.whole, tuple(self.starts), stops)
+            return prims.slice_all(self.whole, tuple(self.starts), stops)
         # An unchecked index may pick from an empty axis.
         room = [
             int(axis in self.indexed and size == 0) for axis, size in enumerate(self.plan.shape)
         ]
-        padded = build.pad(self.whole, (0,) * len(room), tuple(room))
-        return build.dynamic_slice(padded, self.starts, self.extents)
+        padded = prims.pad(self.whole, (0,) * len(room), tuple(room))
+        return prims.dynamic_slice(padded, self.starts, self.extents)
 
     @functools.cached_property
     def _gather_starts(self) -> dict[int, Value]:
@@ -101,9 +102,9 @@ class Selection:
             for a, span in enumerate(self.plan.spans)
             if span and span.extent != self.plan.shape[a]
         ]
-        arrays = build.as_indices([self.starts[axis] for axis in self.indexed + cut])
+        arrays = prims.as_indices([self.starts[axis] for axis in self.indexed + cut])
         try:
-            return dict(zip(self.indexed + cut, build.broadcast_together(*arrays), strict=True))
+            return dict(zip(self.indexed + cut, prims.broadcast_together(*arrays), strict=True))
         except ShapeError:
             shapes = " and ".join(str(index.shape) for index in arrays[: len(self.indexed)])
             raise IndexingError(f"indices of the shapes {shapes} do not broadcast") from None
@@ -115,10 +116,10 @@ class Selection:
 
     def _where_inside(self, chosen: Value, otherwise: Value) -> Value:
         for inside in self.inside:
-            spread = build.broadcast(
+            spread = prims.broadcast(
                 inside, chosen.shape, range(self.lead - inside.rank, self.lead)
             )
-            chosen = build.select(spread, chosen, otherwise)
+            chosen = prims.select(spread, chosen, otherwise)
         return chosen
 
     def _layout(self) -> tuple[Shape, list[int]]:
@@ -129,14 +130,14 @@ class Selection:
 
     def read(self, fill: Value | None) -> Value:
         shape, order = self._layout()
-        picked = build.reshape(self.window, shape)
-        return build.transpose(picked if fill is None else self._where_inside(picked, fill), order)
+        picked = prims.reshape(self.window, shape)
+        return prims.transpose(picked if fill is None else self._where_inside(picked, fill), order)
 
     def write(self, update: Value, combine: str, unique: bool) -> Value:
         shape, order = self._layout()
         update = fitted(update, tuple(shape[axis] for axis in order))
-        update = build.transpose(update, build.inverse_permutation(order))
-        update = build.reshape(update, self.window.shape)
+        update = prims.transpose(update, prims.inverse_permutation(order))
+        update = prims.reshape(update, self.window.shape)
         if self.type.size == 0:
             result = self.whole
         elif self.plan.gathers:
@@ -145,32 +146,32 @@ class Selection:
             window = self._where_inside(COMBINE[combine](self.window, update), self.window)
             result = self._unstrided(window, self.block)
             if result.shape != self.whole.shape:
-                result = build.dynamic_update(self.whole, result, self.starts)
-        return build.reshape(result, self.type.shape)
+                result = prims.dynamic_update(self.whole, result, self.starts)
+        return prims.reshape(result, self.type.shape)
 
     def _scattered(self, update: Value, combine: str, unique: bool) -> Value:
         axes, starts = tuple(self._gather_starts), list(self._gather_starts.values())
         scatter, count = ops.Scatter(axes, combine, unique), len(self.indexed)
         between = self.block if combine == "set" else _identity(combine, update.dtype)
-        if combine == "set" and equivalents.may_overlap(scatter, starts[0]):
+        if combine == "set" and scatters.may_overlap(scatter, starts[0]):
             # Blocks overlap whole or not at all, so the indices alone say which is the last.
             sizes = [self.plan.shape[axis] for axis in self.indexed]
-            starts[:count] = equivalents.only_last(starts[:count], sizes)
+            starts[:count] = scatters.only_last(starts[:count], sizes)
             scatter = scatter.replace(unique=True)
         return emit(scatter, self.whole, self._unstrided(update, between), *starts)
 
-    def _unstrided(self, window: Value, between: build.Operand) -> Value:
+    def _unstrided(self, window: Value, between: prims.Operand) -> Value:
         """A block with the window's elements in their places."""
         gaps = [stride - 1 for stride in self.strides]
         if not any(gaps):
-            return build.reverse(window, self.backward)
+            return prims.reverse(window, self.backward)
         tails = tuple(map(operator.sub, self.block.shape, map(ops.spread_size, window.shape, gaps)))
 
         def spread(x: Value) -> Value:
-            return build.reverse(build.pad(x, (0,) * x.rank, tails, gaps), self.backward)
+            return prims.reverse(prims.pad(x, (0,) * x.rank, tails, gaps), self.backward)
 
-        taken = spread(build.full(window.shape, True, dtypes.bool_))
-        return build.select(taken, spread(window), between)
+        taken = spread(prims.full(window.shape, True, dtypes.bool_))
+        return prims.select(taken, spread(window), between)
 
 
 def _identity(combine: str, dtype: DType) -> Any:
@@ -185,4 +186,4 @@ def fitted(update: Value, shape: Shape) -> Value:
     sizes = zip(update.shape[::-1], (*shape[::-1], *[1] * extra), strict=False)
     if any(size not in (1, wanted) for size, wanted in sizes):
         raise ShapeError(f"cannot write {update.type} to a selection of the shape {shape}")
-    return build.broadcast_to(build.reshape(update, update.shape[extra:]), shape)
+    return prims.broadcast_to(prims.reshape(update, update.shape[extra:]), shape)

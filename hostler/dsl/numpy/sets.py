@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hostler.dsl import promotion
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.numpy import elementwise, joining, manipulation, scans, sorting
 from hostler.dsl.numpy.arguments import (
     along,
@@ -23,29 +21,31 @@ from hostler.dsl.numpy.arguments import (
     type_of,
 )
 from hostler.dsl.numpy.reductions import summable
-from hostler.dsl.staging import operation, user_facing
-from hostler.dsl.values import promote, to_axis, to_shape, to_size, to_value
-from hostler.ir import build, dims, dtypes, ordering
+from hostler.errors import ArgumentError, DTypeError, ShapeError, user_facing
+from hostler.ir import dims, dtypes, promotion
 from hostler.ir.dims import Dim, Shape, Size
-from hostler.ir.errors import ArgumentError, DTypeError, ShapeError
+from hostler.ir.emit import ordering, prims
 from hostler.ir.graph import Value
+from hostler.runtime.array import Array, ArrayLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import promote, to_axis, to_shape, to_size, to_value
 
 
 def _compacted(keep: Value, x: Value, size: Size, fill: Any) -> Value:
     """The kept elements of a vector, moved to the front of one of this size."""
-    places = scans.running_sum(build.convert(keep, index_dtype(keep.shape[0])), 0) - 1
-    target = build.full([size], fill, x.dtype)
-    return build.put(target, [0], [build.select(keep, places, -1)], x, unique=True)
+    places = scans.running_sum(prims.convert(keep, index_dtype(keep.shape[0])), 0) - 1
+    target = prims.full([size], fill, x.dtype)
+    return prims.put(target, [0], [prims.select(keep, places, -1)], x, unique=True)
 
 
 def _positions(size: Size) -> Value:
-    return build.iota([size], 0, index_dtype(size))
+    return prims.iota([size], 0, index_dtype(size))
 
 
 def _unraveled(flat: Value, shape: Shape) -> tuple[Value, ...]:
     indices = []
     for length in reversed(shape):
-        indices.append(build.rem(flat, dims.max_size(length, 1)))
+        indices.append(prims.rem(flat, dims.max_size(length, 1)))
         flat = flat / dims.max_size(length, 1)
     return tuple(reversed(indices))
 
@@ -53,12 +53,12 @@ def _unraveled(flat: Value, shape: Shape) -> tuple[Value, ...]:
 @operation
 def unravel_index(indices: ArrayLike, /, shape: Any) -> tuple[Value, ...]:
     """Indices into a flattened array as one index per axis. Those out of range are clamped."""
-    sizes, (flat,) = to_shape(shape), build.as_indices([to_value(indices)])
+    sizes, (flat,) = to_shape(shape), prims.as_indices([to_value(indices)])
     if flat.dtype not in dtypes.INTEGER:
         raise DTypeError(f"unravel_index takes integers, not {flat.type}")
     count = dims.product(sizes)
-    flat = build.convert(flat, promotion.join(flat.dtype, index_dtype(count)))  # type: ignore[arg-type]
-    return _unraveled(build.clamp(flat, 0, count - 1), sizes)
+    flat = prims.convert(flat, promotion.join(flat.dtype, index_dtype(count)))  # type: ignore[arg-type]
+    return _unraveled(prims.clamp(flat, 0, count - 1), sizes)
 
 
 @operation
@@ -67,11 +67,11 @@ def _nonzero(x: ArrayLike, size: Size, fill_value: ArrayLike) -> tuple[Value, ..
     if not value.rank:
         raise ShapeError(f"nonzero takes an array with axes, not the scalar {value.type}")
     keep = functools.reduce(
-        operator.or_, [build.not_equal(k, 0) for k in ordering.order_keys(value)]
+        operator.or_, [prims.not_equal(k, 0) for k in ordering.order_keys(value)]
     )
     rest = _compacted(flattened(keep), _positions(value.type.size), size, -1)
     fill = to_value(fill_value, rest.dtype)
-    return tuple(build.select(rest < 0, fill, index) for index in _unraveled(rest, value.shape))
+    return tuple(prims.select(rest < 0, fill, index) for index in _unraveled(rest, value.shape))
 
 
 @user_facing
@@ -128,21 +128,21 @@ def _distinct(
     flat = flattened(value)
     positions = _positions(value.type.size)
     *keys, order = ordering.sort_by(ordering.order_keys(flat), [positions], 0)
-    starts = build.equal(positions, 0) | build.is_nan(build.take(flat, [0], [order]))
+    starts = prims.equal(positions, 0) | prims.is_nan(prims.take(flat, [0], [order]))
     for key in keys:
-        starts = starts | build.not_equal(key, build.pad_axis(key, 0, 1, -1))
-    groups = scans.running_sum(build.convert(starts, order.dtype), 0) - 1
+        starts = starts | prims.not_equal(key, prims.pad_axis(key, 0, 1, -1))
+    groups = scans.running_sum(prims.convert(starts, order.dtype), 0) - 1
     first = _compacted(starts, order, size, -1)
     results = {
-        "values": build.select(
-            first < 0, to_value(fill_value, flat.dtype), build.take(flat, [0], [first])
+        "values": prims.select(
+            first < 0, to_value(fill_value, flat.dtype), prims.take(flat, [0], [first])
         ),
-        "indices": build.maximum(first, 0),
-        "inverse_indices": build.reshape(
-            build.put(groups, [0], [order], groups, unique=True), value.shape
+        "indices": prims.maximum(first, 0),
+        "inverse_indices": prims.reshape(
+            prims.put(groups, [0], [order], groups, unique=True), value.shape
         ),
-        "counts": build.put(
-            build.zeros(first.type), [0], [groups], build.full_like(groups, 1), "add"
+        "counts": prims.put(
+            prims.zeros(first.type), [0], [groups], prims.full_like(groups, 1), "add"
         ),
     }
     return tuple(results[field] for field in fields)
@@ -207,15 +207,15 @@ def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Value:
     members = flattened(members)
     count = members.shape[0]
     if members.dtype in dtypes.COMPLEX or dims.always_at_most(count, sorting.MAX_LINEAR_SEARCH):
-        found = build.reduce_any(build.equal(wanted[..., None], members), -1)
+        found = prims.reduce_any(prims.equal(wanted[..., None], members), -1)
     else:
         (ascending,) = ordering.sort_by([ordering.order_key(members)], [], 0, stable=False)
         keys = ordering.order_key(wanted)
         place = sorting.count_below(ascending, keys, or_equal=False)
         found = (
-            build.equal(build.take(ascending, [0], [place]), keys)
+            prims.equal(prims.take(ascending, [0], [place]), keys)
             & (place < count)
-            & ~build.is_nan(wanted)
+            & ~prims.is_nan(wanted)
         )
     return ~found if invert else found
 
@@ -224,18 +224,18 @@ def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Value:
 def _repeat_evenly(x: ArrayLike, count: Size, axis: int | None) -> Value:
     value, position = along(to_value(x), axis, "repeat")
     shape = value.shape
-    copies = build.spread(
+    copies = prims.spread(
         value, (*shape[: position + 1], count, *shape[position + 1 :]), position + 1
     )
-    return build.reshape(copies, build.replaced(shape, position, shape[position] * count))
+    return prims.reshape(copies, prims.replaced(shape, position, shape[position] * count))
 
 
 @operation
 def _repeat_each(x: ArrayLike, counts: ArrayLike, axis: int | None, size: Size) -> Value:
     value, position = along(to_value(x), axis, "repeat")
-    each = build.broadcast_to(to_value(counts, index_dtype(size)), (value.shape[position],))
+    each = prims.broadcast_to(to_value(counts, index_dtype(size)), (value.shape[position],))
     sources = sorting.count_below(scans.running_sum(each, 0), _positions(size), or_equal=True)
-    return build.move_axis(build.take(value, [position], [sources]), 0, position)
+    return prims.move_axis(prims.take(value, [position], [sources]), 0, position)
 
 
 def _check_counts(counts: Any, name: str) -> None:
@@ -271,14 +271,14 @@ def repeat(
 def _bincount(x: ArrayLike, weights: ArrayLike | None, size: Size) -> Value:
     bins = to_value(x)
     amounts = (
-        build.full(bins.shape, 1, dtypes.int32) if weights is None else summable(weights, None)
+        prims.full(bins.shape, 1, dtypes.int32) if weights is None else summable(weights, None)
     )
     if bins.rank != 1 or amounts.shape != bins.shape:
         raise ShapeError(
             f"bincount takes vectors of one length, not {bins.type} and {amounts.type}"
         )
-    bins = bins if bins.dtype in dtypes.INTEGER else build.convert(bins, dtypes.int32)
-    return build.put(build.full([size], 0, amounts.dtype), [0], [bins], amounts, "add")
+    bins = bins if bins.dtype in dtypes.INTEGER else prims.convert(bins, dtypes.int32)
+    return prims.put(prims.full([size], 0, amounts.dtype), [0], [bins], amounts, "add")
 
 
 @user_facing

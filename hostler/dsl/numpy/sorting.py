@@ -1,20 +1,21 @@
-"""Sorting, ranking and searching, all in the order of `ir.ordering`: NaN is the largest."""
+"""Sorting, ranking and searching, all in the order of `emit.ordering`: NaN is the largest."""
 
 from __future__ import annotations
 
 import math
 
-from hostler.dsl import values
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.numpy import formulas
 from hostler.dsl.numpy.arguments import Axis, along, check_choice, index_dtype, known
 from hostler.dsl.numpy.reductions import nonempty
-from hostler.dsl.staging import operation, user_facing
-from hostler.dsl.values import promote, to_axes, to_size, to_value
-from hostler.ir import build, dtypes, ops, ordering, regions
+from hostler.errors import ArgumentError, ShapeError, user_facing
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit_all
-from hostler.ir.errors import ArgumentError, ShapeError
+from hostler.ir.emit import ordering, prims, regions
 from hostler.ir.graph import Value
+from hostler.runtime.array import Array, ArrayLike
+from hostler.runtime.conversion import host_array
+from hostler.tracing.eager import operation
+from hostler.tracing.values import promote, to_axes, to_size, to_value
 
 # Up to this many elements, comparing with each is quicker than a loop of halvings.
 MAX_LINEAR_SEARCH = 32
@@ -41,7 +42,7 @@ def argsort(
 ) -> Value:
     """The indices that sort x. If stable, equal elements keep their order, descending too."""
     value, position = along(to_value(x), axis, "argsort")
-    indices = build.iota(value.shape, position, index_dtype(value.shape[position]))
+    indices = prims.iota(value.shape, position, index_dtype(value.shape[position]))
     return ordering.sort_along(value, indices, position, descending, stable)
 
 
@@ -49,8 +50,8 @@ def argsort(
 def top_k(x: ArrayLike, /, k: int, *, axis: int = -1) -> tuple[Value, ...]:
     """The k largest elements along an axis, largest first, and their indices."""
     value, position = along(to_value(x), axis, "top_k")
-    results = emit_all(ops.TopK(int(to_size(k))), build.move_axis(value, position, -1))
-    return tuple(build.move_axis(result, -1, position) for result in results)
+    results = emit_all(ops.TopK(int(to_size(k))), prims.move_axis(value, position, -1))
+    return tuple(prims.move_axis(result, -1, position) for result in results)
 
 
 def count_below(ascending: Value, wanted: Value, or_equal: bool) -> Value:
@@ -58,17 +59,17 @@ def count_below(ascending: Value, wanted: Value, or_equal: bool) -> Value:
     (size,), below = ascending.shape, ops.Le() if or_equal else ops.Lt()
     dtype = index_dtype(size)
     if isinstance(size, int) and size <= MAX_LINEAR_SEARCH:
-        return build.reduce_sum(
-            build.convert(build.binary(below, ascending, wanted[..., None]), dtype), -1
+        return prims.reduce_sum(
+            prims.convert(prims.binary(below, ascending, wanted[..., None]), dtype), -1
         )
 
     def halve(width: Value, low: Value) -> list[Value]:
         # The answer lies from `low` to `low + width`.
         half = width >> 1
-        passed = build.binary(below, build.take(ascending, [0], [low + half]), wanted)
-        return [half, build.select(passed, low + (width - half), low)]
+        passed = prims.binary(below, prims.take(ascending, [0], [low + half]), wanted)
+        return [half, prims.select(passed, low + (width - half), low)]
 
-    start = [build.constant(size, dtype), build.full(wanted.shape, 0, dtype)]
+    start = [prims.constant(size, dtype), prims.full(wanted.shape, 0, dtype)]
     return regions.while_loop(lambda width, _: width > 0, halve, start)[1]
 
 
@@ -83,16 +84,16 @@ def searchsorted(
     if ascending.rank != 1:
         raise ShapeError(f"searchsorted searches a vector, not {ascending.type}")
     if sorter is not None:
-        ascending = build.take(ascending, [0], [to_value(sorter)])
+        ascending = prims.take(ascending, [0], [to_value(sorter)])
     return count_below(ordering.order_key(ascending), ordering.order_key(wanted), side == "right")
 
 
 def _between(low: Value, high: Value, weight: Value) -> Value:
     """From low at the weight 0 to high at 1. An infinite end that has no weight gives no NaN."""
-    high = build.select(build.equal(weight, 0), low, high)
-    finite = build.is_finite(high - low)
-    start, end = build.select(finite, low, 0), build.select(finite, high, 0)
-    return build.select(finite, start + weight * (end - start), low / 2 + high / 2)
+    high = prims.select(prims.equal(weight, 0), low, high)
+    finite = prims.is_finite(high - low)
+    start, end = prims.select(finite, low, 0), prims.select(finite, high, 0)
+    return prims.select(finite, start + weight * (end - start), low / 2 + high / 2)
 
 
 @operation
@@ -111,13 +112,13 @@ def interp(
         )
     knots = nonempty(knots, (0,), "interp")
     after = to_value(searchsorted(knots, at, "right"))
-    x0, x1, y0, y1 = (build.take(v, [0], [i]) for v in (knots, heights) for i in (after - 1, after))
-    flat = build.equal(x0, x1)
-    weight = build.select(flat, 0, at - x0) / build.select(flat, 1, x1 - x0)
-    result = build.select(build.is_nan(at), at, _between(y0, y1, weight))
+    x0, x1, y0, y1 = (prims.take(v, [0], [i]) for v in (knots, heights) for i in (after - 1, after))
+    flat = prims.equal(x0, x1)
+    weight = prims.select(flat, 0, at - x0) / prims.select(flat, 1, x1 - x0)
+    result = prims.select(prims.is_nan(at), at, _between(y0, y1, weight))
     for beyond, fill in ((at < x0, left), (at > x1, right)):
         if fill is not None:
-            result = build.select(beyond, to_value(fill, result.dtype), result)
+            result = prims.select(beyond, to_value(fill, result.dtype), result)
     return result
 
 
@@ -126,19 +127,19 @@ def _quantile(x: ArrayLike, q: ArrayLike, axis: Axis, keepdims: bool, name: str)
     (value,) = promote(x, inexact=True)
     formulas.check_real(name, value)
     axes = to_axes(axis, value.rank, name)
-    ranked = _sorted(build.flatten_axes(nonempty(value, axes, name), axes), 0, False, False)
+    ranked = _sorted(prims.flatten_axes(nonempty(value, axes, name), axes), 0, False, False)
     ranked = formulas.widened(ranked)
     last = ranked.shape[0] - 1
     # float32 cannot count the elements of a long axis.
     exact = isinstance(last, int) and last < 2**12
     place = to_value(q, ranked.dtype if exact else dtypes.float64) * last
-    below = build.convert(build.floor(place), index_dtype(last))
-    low, high = (build.take(ranked, [0], [index]) for index in (below, below + 1))
-    weight = build.convert(place - build.floor(place), ranked.dtype)
-    result = _between(low, high, build.broadcast(weight, low.shape, range(place.rank)))
-    has_nan = build.is_nan(build.take(ranked, [0], build.as_indices([last])))
-    result = build.convert(build.select(has_nan, math.nan, result), value.dtype)
-    return build.expand_dims(result, [place.rank + a for a in axes]) if keepdims else result
+    below = prims.convert(prims.floor(place), index_dtype(last))
+    low, high = (prims.take(ranked, [0], [index]) for index in (below, below + 1))
+    weight = prims.convert(place - prims.floor(place), ranked.dtype)
+    result = _between(low, high, prims.broadcast(weight, low.shape, range(place.rank)))
+    has_nan = prims.is_nan(prims.take(ranked, [0], prims.as_indices([last])))
+    result = prims.convert(prims.select(has_nan, math.nan, result), value.dtype)
+    return prims.expand_dims(result, [place.rank + a for a in axes]) if keepdims else result
 
 
 @user_facing
@@ -147,7 +148,7 @@ def quantile(x: ArrayLike, /, q: ArrayLike, axis: Axis = None, *, keepdims: bool
     if (shares := known(q)) is not None and not ((shares >= 0) & (shares <= 1)).all():
         raise ArgumentError(f"a quantile lies from 0 to 1, unlike {q}")
     if shares is not None and isinstance(q, list | tuple):
-        q = values.host_array(q, dtypes.float64)
+        q = host_array(q, dtypes.float64)
     return _quantile(x, q, axis, keepdims, "quantile")
 
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.numpy import indexing, keys, manipulation
 from hostler.dsl.numpy.arguments import require, type_of
-from hostler.dsl.staging import operation, user_facing
-from hostler.dsl.values import to_axis, to_value
-from hostler.ir import build, dtypes
+from hostler.errors import IndexingError, ShapeError, user_facing
+from hostler.ir import dtypes
 from hostler.ir.constraints import fits
-from hostler.ir.errors import IndexingError, ShapeError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
+from hostler.runtime.array import Array, ArrayLike
+from hostler.tracing.eager import operation
+from hostler.tracing.values import to_axis, to_value
 
 
 def _integers(indices: Any, name: str) -> Any:
@@ -71,7 +72,7 @@ def _own_positions(indices: Value, axis: int, sizes: Any) -> tuple[Array, ...]:
     """A key with `indices` on one axis, and on each other a count up to its entry in `sizes`."""
     ones = (1,) * indices.rank
     return tuple(
-        Array(indices if other == axis else build.iota(build.replaced(ones, other, size), other))
+        Array(indices if other == axis else prims.iota(prims.replaced(ones, other, size), other))
         for other, size in enumerate(sizes)
     )
 

@@ -7,17 +7,18 @@ from typing import Any
 
 import ml_dtypes
 
-from hostler.dsl import values
-from hostler.dsl.array import Array, ArrayLike
-from hostler.dsl.custom import custom_jvp
 from hostler.dsl.random.keys import as_key, as_kind, folded, new_keys, random_bits
-from hostler.dsl.staging import operation
-from hostler.ir import build, dtypes, ops, regions
-from hostler.ir.build import exp, log, select, sqrt
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit
 from hostler.ir.dims import Shape
 from hostler.ir.dtypes import DType
+from hostler.ir.emit import prims, regions
+from hostler.ir.emit.prims import exp, log, select, sqrt
 from hostler.ir.graph import Value
+from hostler.runtime.array import Array, ArrayLike
+from hostler.tracing import values
+from hostler.tracing.custom import custom_jvp
+from hostler.tracing.eager import operation
 
 _ROOT_2 = math.sqrt(2)
 # Past this many deviations, erf has too few digits left to tell points of the tail apart.
@@ -29,7 +30,7 @@ def unit(key: Value, shape: Shape, dtype: DType, open_below: bool = False) -> Va
     digits = ml_dtypes.finfo(dtype).nmant + 1
     drawn = random_bits(key, shape, dtypes.integer_of_width(dtype, signed=False))
     steps = drawn >> (8 * dtype.itemsize - digits)
-    return build.convert(steps | 1 if open_below else steps, dtype) * 2.0**-digits
+    return prims.convert(steps | 1 if open_below else steps, dtype) * 2.0**-digits
 
 
 def standard_normal(key: Value, shape: Shape, dtype: DType) -> Value:
@@ -42,9 +43,9 @@ def standard_gumbel(key: Value, shape: Shape, dtype: DType) -> Value:
 
 def broadcast_parameters(shape: Any, dtype: DType, *parameters: Any) -> list[Value]:
     """The parameters in the shape asked for, or by default in their common one."""
-    given = build.broadcast_together(*(values.to_value(x, dtype) for x in parameters))
+    given = prims.broadcast_together(*(values.to_value(x, dtype) for x in parameters))
     return (
-        given if shape is None else [build.broadcast_to(x, values.to_shape(shape)) for x in given]
+        given if shape is None else [prims.broadcast_to(x, values.to_shape(shape)) for x in given]
     )
 
 
@@ -57,10 +58,10 @@ def _float(dtype: Any, name: str, *parameters: Any) -> tuple[DType, DType]:
 
 def _just_below(x: Value, dtype: DType) -> Value:
     """The largest normal number or zero of `dtype` that is below x, in x's own dtype."""
-    narrow, tiny = build.convert(build.stop_gradient(x), dtype), float(ml_dtypes.finfo(dtype).tiny)
-    pattern = build.bitcast(narrow, dtypes.integer_of_width(dtype, signed=True))
-    below = build.bitcast(select(narrow > 0, pattern - 1, pattern + 1), dtype)
-    return select(build.equal(x, 0), -tiny, build.convert(below, x.dtype))
+    narrow, tiny = prims.convert(prims.stop_gradient(x), dtype), float(ml_dtypes.finfo(dtype).tiny)
+    pattern = prims.bitcast(narrow, dtypes.integer_of_width(dtype, signed=True))
+    below = prims.bitcast(select(narrow > 0, pattern - 1, pattern + 1), dtype)
+    return select(prims.equal(x, 0), -tiny, prims.convert(below, x.dtype))
 
 
 @operation
@@ -76,9 +77,9 @@ def uniform(
     low, high = broadcast_parameters(shape, wide, minval, maxval)
     share, span = unit(as_key(key), low.shape, wide), high - low
     # The span between two finite bounds may overflow.
-    drawn = select(build.is_finite(span), low + share * span, low * (1 - share) + high * share)
+    drawn = select(prims.is_finite(span), low + share * span, low * (1 - share) + high * share)
     top = _just_below(high, result)
-    return build.convert(select((drawn > top) & (low < high), top, drawn), result)
+    return prims.convert(select((drawn > top) & (low < high), top, drawn), result)
 
 
 @operation
@@ -87,28 +88,28 @@ def normal(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Value:
     result = as_kind(float if dtype is None else dtype, dtypes.INEXACT, "normal")
     sizes, wide = values.to_shape(shape), dtypes.accumulator(dtypes.real_part(result))
     if result not in dtypes.COMPLEX:
-        return build.convert(standard_normal(as_key(key), sizes, wide), result)
+        return prims.convert(standard_normal(as_key(key), sizes, wide), result)
     parts = standard_normal(as_key(key), (*sizes, 2), wide) / _ROOT_2
-    return build.make_complex(parts[..., 0], parts[..., 1])
+    return prims.make_complex(parts[..., 0], parts[..., 1])
 
 
 @operation
 def exponential(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Value:
     """Exponential with mean 1."""
     result, wide = _float(dtype, "exponential")
-    return build.convert(-log(unit(as_key(key), values.to_shape(shape), wide, True)), result)
+    return prims.convert(-log(unit(as_key(key), values.to_shape(shape), wide, True)), result)
 
 
 @operation
 def gumbel(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Value:
     """The standard Gumbel distribution of maxima."""
     result, wide = _float(dtype, "gumbel")
-    return build.convert(standard_gumbel(as_key(key), values.to_shape(shape), wide), result)
+    return prims.convert(standard_gumbel(as_key(key), values.to_shape(shape), wide), result)
 
 
 def _mills_ratio(x: Value) -> Value:
     """P(Z > x) over the density at x, for x >= 2: by erfc, then by Laplace's continued fraction."""
-    near, far = build.minimum(x, 6), build.maximum(x, 6)
+    near, far = prims.minimum(x, 6), prims.maximum(x, 6)
     fraction = far
     for depth in range(14, 0, -1):
         fraction = far + depth / fraction
@@ -122,7 +123,7 @@ def _in_tail(u: Value, low: Value, high: Value) -> Value:
     def log_share_above(x: Value) -> Value:
         return log(_mills_ratio(x) / _mills_ratio(low)) - (x - low) * (x + low) / 2
 
-    wanted = build.log1p(u * emit(ops.Expm1(), log_share_above(build.minimum(high, low + 40))))
+    wanted = prims.log1p(u * emit(ops.Expm1(), log_share_above(prims.minimum(high, low + 40))))
 
     def refine(carry: list[Value], _: list[Value]) -> tuple[list[Value], list[Value]]:
         return [carry[0] + (log_share_above(carry[0]) - wanted) * _mills_ratio(carry[0])], []
@@ -140,7 +141,7 @@ def truncated_normal(
     u = unit(as_key(key), low.shape, wide, open_below=True)
     start, stop = (emit(ops.Erf(), end / _ROOT_2) for end in (low, high))
     edge = 1 - float(ml_dtypes.finfo(wide).epsneg)
-    drawn = _ROOT_2 * emit(ops.ErfInv(), build.clamp(start + u * (stop - start), -edge, edge))
+    drawn = _ROOT_2 * emit(ops.ErfInv(), prims.clamp(start + u * (stop - start), -edge, edge))
     right, left = low > _TAIL, high < -_TAIL
 
     def with_tails() -> list[Value]:
@@ -148,8 +149,8 @@ def truncated_normal(
         tail = _in_tail(u, near, select(right, high, select(left, -low, 2 * _TAIL)))
         return [select(right, tail, select(left, -tail, drawn))]
 
-    (drawn,) = regions.cond(build.reduce_any(right | left), [lambda: [drawn], with_tails])
-    return build.convert(build.clamp(drawn, low, high), result)
+    (drawn,) = regions.cond(prims.reduce_any(right | left), [lambda: [drawn], with_tails])
+    return prims.convert(prims.clamp(drawn, low, high), result)
 
 
 def _marsaglia_tsang(key: Value, a: Value) -> Value:
@@ -159,18 +160,18 @@ def _marsaglia_tsang(key: Value, a: Value) -> Value:
     def attempt(number: Value, done: Value, kept: Value) -> list[Value]:
         keys = new_keys(folded(key, number), (2,))
         z = standard_normal(keys[0], a.shape, a.dtype)
-        step = z * build.rsqrt(9 * d)
+        step = z * prims.rsqrt(9 * d)
         growth = step * (3 + step * (3 + step))
-        bound = z * z / 2 + d * (3 * build.log1p(step) - growth)
+        bound = z * z / 2 + d * (3 * prims.log1p(step) - growth)
         accept = (step > -1) & (log(unit(keys[1], a.shape, a.dtype, True)) < bound)
         return [
             number + 1,
             done | accept,
-            select(accept & ~done, d * (1 + step) * build.square(1 + step), kept),
+            select(accept & ~done, d * (1 + step) * prims.square(1 + step), kept),
         ]
 
-    start = [build.constant(0, dtypes.int32), ~(build.is_finite(a) & (a >= 1)), a]
-    return regions.while_loop(lambda _, done, __: ~build.reduce_all(done), attempt, start)[2]
+    start = [prims.constant(0, dtypes.int32), ~(prims.is_finite(a) & (a >= 1)), a]
+    return regions.while_loop(lambda _, done, __: ~prims.reduce_all(done), attempt, start)[2]
 
 
 def _digamma(x: Value) -> Value:
@@ -182,10 +183,10 @@ def _digamma(x: Value) -> Value:
 
 def _quantile_slope(a: Value, x: Value) -> Value:
     """dx/da at a fixed quantile, -(∂P/∂a) / density, from the series of the distribution P."""
-    a, x = build.convert(a, dtypes.float64), build.convert(x, dtypes.float64)
+    a, x = prims.convert(a, dtypes.float64), prims.convert(x, dtypes.float64)
     # The series needs about 8 √a terms. For large a, Wilson and Hilferty's cube is as exact.
     large = a > 1e4
-    root = build.power(x / a, 1 / 3)
+    root = prims.power(x / a, 1 / 3)
     by_cube = root * root * (1.5 - 0.5 * root + 1 / (6 * a))
     small_x = select(large, 1, x)
 
@@ -194,9 +195,9 @@ def _quantile_slope(a: Value, x: Value) -> Value:
         return [k + 1, term, weight, total + term * weight]
 
     weight = log(small_x) - _digamma(a + 1)
-    start = [build.constant(1, a.dtype), build.full_like(a, 1), weight, weight]
+    start = [prims.constant(1, a.dtype), prims.full_like(a, 1), weight, weight]
     total = regions.while_loop(
-        lambda _, term, *__: build.reduce_any(term > 1e-17), add_term, start
+        lambda _, term, *__: prims.reduce_any(term > 1e-17), add_term, start
     )[3]
     return select(large, by_cube, -x / a * total)
 
@@ -209,7 +210,7 @@ def _gamma_above_one(key: Array, a: Array) -> Value:
 @_gamma_above_one.defjvp
 def _implicit_derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
     x = _gamma_above_one(*primals)._data
-    return x, tangents[1]._data * build.convert(_quantile_slope(primals[1]._data, x), x.dtype)
+    return x, tangents[1]._data * prims.convert(_quantile_slope(primals[1]._data, x), x.dtype)
 
 
 def _log_gamma(key: Value, a: Value) -> tuple[Value, Value]:
@@ -225,7 +226,7 @@ def gamma(key: ArrayLike, a: ArrayLike, shape: Any = None, dtype: Any = None) ->
     """Gamma with shape parameter `a` and scale 1. Its derivative by `a` is an unbiased one."""
     result, wide = _float(dtype, "gamma", a)
     x, shrink = _log_gamma(as_key(key), *broadcast_parameters(shape, wide, a))
-    return build.convert(x * exp(shrink), result)
+    return prims.convert(x * exp(shrink), result)
 
 
 @operation
@@ -233,6 +234,6 @@ def beta(key: ArrayLike, a: ArrayLike, b: ArrayLike, shape: Any = None, dtype: A
     """Beta with the shape parameters `a` and `b`."""
     result, wide = _float(dtype, "beta", a, b)
     # One draw for both: with a further split of the key, jaxlib 0.11 takes minutes to compile.
-    x, s = _log_gamma(as_key(key), build.stack(broadcast_parameters(shape, wide, a, b), -1))
+    x, s = _log_gamma(as_key(key), prims.stack(broadcast_parameters(shape, wide, a, b), -1))
     odds = log(x[..., 0] / x[..., 1]) + (s[..., 0] - s[..., 1])
-    return build.convert(emit(ops.Logistic(), odds), result)
+    return prims.convert(emit(ops.Logistic(), odds), result)

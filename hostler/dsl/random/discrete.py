@@ -5,18 +5,20 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from hostler.dsl import values
-from hostler.dsl.array import Array, ArrayLike
 from hostler.dsl.numpy.scans import cumulative_sum
 from hostler.dsl.numpy.sorting import searchsorted
 from hostler.dsl.random.continuous import broadcast_parameters, standard_gumbel, unit
 from hostler.dsl.random.keys import as_key, as_kind, new_keys, random_bits, words
-from hostler.dsl.staging import operation, user_facing
-from hostler.ir import build, constraints, dims, dtypes, regions
+from hostler.errors import DTypeError, ShapeError, user_facing
+from hostler.ir import constraints, dims, dtypes
 from hostler.ir.dims import Dim, Shape
-from hostler.ir.errors import DTypeError, ShapeError
+from hostler.ir.emit import prims, regions
+from hostler.ir.emit.ordering import sort_along
 from hostler.ir.graph import Value
-from hostler.ir.ordering import sort_along
+from hostler.runtime.array import Array, ArrayLike
+from hostler.runtime.conversion import result_dtype
+from hostler.tracing import values
+from hostler.tracing.eager import operation
 
 _LOW_WORD = 2**32 - 1
 
@@ -36,7 +38,7 @@ def _below(key: Value, span: Value, wide: bool) -> Value:
     coarse, fine = (random_bits(keys[index], span.shape, dtypes.uint64) for index in range(2))
     middle = coarse * span
     carry = middle + _high_product(fine, span) < middle
-    return _high_product(coarse, span) + build.convert(carry, dtypes.uint64)
+    return _high_product(coarse, span) + prims.convert(carry, dtypes.uint64)
 
 
 @operation
@@ -49,7 +51,7 @@ def randint(
     """
     result = as_kind(dtype, dtypes.INTEGER, "randint")
     for bound in (minval, maxval):
-        if values.result_dtype(bound) not in dtypes.INTEGER:
+        if result_dtype(bound) not in dtypes.INTEGER:
             raise DTypeError(
                 f"the bounds of randint are integers, not {values.to_value(bound).type}"
             )
@@ -57,15 +59,15 @@ def randint(
     low, high = broadcast_parameters(shape, result if wide else dtypes.int64, minval, maxval)
     if not wide:
         least, most = dtypes.finite_range(result)
-        low, high = build.clamp(low, least, most), build.clamp(high, least, most + 1)
-    span = build.bitcast(build.select(high > low, high - low, 1), dtypes.uint64)
-    return build.convert(low + build.bitcast(_below(as_key(key), span, wide), low.dtype), result)
+        low, high = prims.clamp(low, least, most), prims.clamp(high, least, most + 1)
+    span = prims.bitcast(prims.select(high > low, high - low, 1), dtypes.uint64)
+    return prims.convert(low + prims.bitcast(_below(as_key(key), span, wide), low.dtype), result)
 
 
 @operation
 def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Any = None) -> Value:
     """True with probability p."""
-    dtype = dtypes.accumulator(values.result_dtype(p, 0.0))
+    dtype = dtypes.accumulator(result_dtype(p, 0.0))
     (chance,) = broadcast_parameters(shape, dtype, p)
     return unit(as_key(key), chance.shape, dtype) < chance
 
@@ -74,23 +76,23 @@ def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Any = None) -> Value:
 def categorical(key: ArrayLike, logits: ArrayLike, axis: int = -1, shape: Any = None) -> Value:
     """Indices along `axis`, with chances softmax(logits). Other axes broadcast to `shape`."""
     (scores,) = values.promote(logits, inexact=True)
-    scores = build.move_axis(scores, values.to_axis(axis, scores.rank, "categorical"), -1)
+    scores = prims.move_axis(scores, values.to_axis(axis, scores.rank, "categorical"), -1)
     if scores.shape[-1] == 0:
         raise ShapeError(f"categorical needs at least one category, and {scores.type} has none")
     wide = dtypes.accumulator(scores.dtype)
     # Taking the largest away keeps large logits from rounding the noise off.
-    scores = build.convert(scores, wide)
-    top = build.reduce_max(scores, -1, keepdims=True)
-    scores = build.select(build.equal(scores, top), 0, scores - top)
+    scores = prims.convert(scores, wide)
+    top = prims.reduce_max(scores, -1, keepdims=True)
+    scores = prims.select(prims.equal(scores, top), 0, scores - top)
     if shape is not None:
-        scores = build.broadcast_to(scores, (*values.to_shape(shape), scores.shape[-1]))
+        scores = prims.broadcast_to(scores, (*values.to_shape(shape), scores.shape[-1]))
     return regions.arg_extreme(scores + standard_gumbel(as_key(key), scores.shape, wide), -1, True)
 
 
 def _random_order(key: Value, shape: Shape, axis: int) -> Value:
-    high, low = (build.convert(word, dtypes.uint64) for word in words(key, shape))
+    high, low = (prims.convert(word, dtypes.uint64) for word in words(key, shape))
     return regions.sort(
-        [(high << 32) | low, build.iota(shape, axis)], lambda a, b: a[0] < b[0], axis
+        [(high << 32) | low, prims.iota(shape, axis)], lambda a, b: a[0] < b[0], axis
     )[1]
 
 
@@ -102,13 +104,13 @@ def _population(x: Any) -> Any:
 
 
 def _members(x: Any, count: Any, axis: int, name: str) -> tuple[Value, int]:
-    members = build.iota([count], 0) if x is None else values.to_value(x)
+    members = prims.iota([count], 0) if x is None else values.to_value(x)
     return members, values.to_axis(axis, members.rank, name)
 
 
 def _pick(members: Value, axis: int, indices: Value) -> Value:
-    taken, rank = build.take(members, [axis], [indices]), indices.rank
-    return build.transpose(
+    taken, rank = prims.take(members, [axis], [indices]), indices.rank
+    return prims.transpose(
         taken, [*range(rank, rank + axis), *range(rank), *range(rank + axis, taken.rank)]
     )
 
@@ -119,7 +121,7 @@ def _permutation(
 ) -> Value:
     members, axis = _members(x, count, axis, "permutation")
     if independent:
-        return build.take_along(members, _random_order(as_key(key), members.shape, axis), axis)
+        return prims.take_along(members, _random_order(as_key(key), members.shape, axis), axis)
     return _pick(members, axis, _random_order(as_key(key), (members.shape[axis],), 0))
 
 
@@ -147,19 +149,19 @@ def _choice(
         return _pick(members, axis, randint(key, sizes, 0, total)._data)
     if p is None:
         return _pick(
-            members, axis, build.reshape(_random_order(as_key(key), (total,), 0)[:wanted], sizes)
+            members, axis, prims.reshape(_random_order(as_key(key), (total,), 0)[:wanted], sizes)
         )
     (weights,) = values.promote(p, inexact=True)
     if weights.shape != (total,):
         raise ShapeError(f"choice needs {total} probabilities, not {weights.type}")
-    weights = build.convert(weights, dtypes.accumulator(weights.dtype))
+    weights = prims.convert(weights, dtypes.accumulator(weights.dtype))
     if replace:
         ends = cumulative_sum(weights)
         points = unit(as_key(key), sizes, weights.dtype, open_below=True) * ends._data[-1]
         return _pick(members, axis, searchsorted(ends, points)._data)
-    scores = build.log(weights) + standard_gumbel(as_key(key), (total,), weights.dtype)
-    order = sort_along(scores, build.iota([total], 0), 0, descending=True)
-    return _pick(members, axis, build.reshape(order[:wanted], sizes))
+    scores = prims.log(weights) + standard_gumbel(as_key(key), (total,), weights.dtype)
+    order = sort_along(scores, prims.iota([total], 0), 0, descending=True)
+    return _pick(members, axis, prims.reshape(order[:wanted], sizes))
 
 
 @user_facing

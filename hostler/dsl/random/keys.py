@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from hostler.dsl import values
-from hostler.dsl.array import ArrayLike
-from hostler.dsl.staging import operation
-from hostler.ir import build, dims, dtypes, ops
+from hostler.errors import DTypeError, ShapeError
+from hostler.ir import dims, dtypes, ops
 from hostler.ir.builder import closed_graph, emit_all
 from hostler.ir.dims import Shape
-from hostler.ir.errors import DTypeError, ShapeError
+from hostler.ir.emit import prims
 from hostler.ir.graph import Graph, Value
 from hostler.ir.types import TensorType
+from hostler.runtime.array import ArrayLike
 from hostler.runtime.devices import DeviceLike
+from hostler.tracing import values
+from hostler.tracing.eager import operation
 
 KEY = TensorType((2,), dtypes.uint32)
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -54,7 +55,7 @@ def as_key(key: Any) -> Value:
 
 
 def _halves(x: Value) -> list[Value]:
-    return [build.convert(x >> 32, dtypes.uint32), build.convert(x, dtypes.uint32)]
+    return [prims.convert(x >> 32, dtypes.uint32), prims.convert(x, dtypes.uint32)]
 
 
 def words(key: Value, shape: Shape) -> list[Value]:
@@ -62,28 +63,28 @@ def words(key: Value, shape: Shape) -> list[Value]:
     narrow = dims.always_at_most(dims.product(shape), 2**32 - 1)
     dtype = dtypes.uint32 if narrow else dtypes.uint64
     # Summed by axis, and not reshaped, so that each device of a mesh counts only its own part.
-    index = build.full(shape, 0, dtype)
+    index = prims.full(shape, 0, dtype)
     for axis, size in enumerate(shape):
         index = (
-            index * size + build.iota(shape, axis, dtype) if axis else build.iota(shape, 0, dtype)
+            index * size + prims.iota(shape, axis, dtype) if axis else prims.iota(shape, 0, dtype)
         )
-    return threefry(key, *([build.zeros(index.type), index] if narrow else _halves(index)))
+    return threefry(key, *([prims.zeros(index.type), index] if narrow else _halves(index)))
 
 
 def random_bits(key: Value, shape: Shape, dtype: dtypes.DType) -> Value:
     high, low = words(key, shape)
     if dtype.itemsize < 8:
-        return build.convert(high ^ low, dtype)
-    return (build.convert(high, dtype) << 32) | build.convert(low, dtype)
+        return prims.convert(high ^ low, dtype)
+    return (prims.convert(high, dtype) << 32) | prims.convert(low, dtype)
 
 
 def new_keys(key: Value, shape: Shape) -> Value:
-    return build.stack(words(key, shape), -1)
+    return prims.stack(words(key, shape), -1)
 
 
 def folded(key: Value, data: Value) -> Value:
-    high, low = _halves(build.convert(data, dtypes.uint64))
-    return build.stack(threefry(key, high ^ _FOLDED, low))
+    high, low = _halves(prims.convert(data, dtypes.uint64))
+    return prims.stack(threefry(key, high ^ _FOLDED, low))
 
 
 def _integer(x: Any, role: str) -> Value:
@@ -106,7 +107,7 @@ def as_kind(dtype: Any, allowed: frozenset[dtypes.DType], name: str) -> dtypes.D
 @operation
 def key(seed: ArrayLike, *, device: DeviceLike = None) -> Value:
     """The key of an integer seed of up to 64 bits."""
-    return build.stack(_halves(build.convert(_integer(seed, "a seed"), dtypes.uint64)))
+    return prims.stack(_halves(prims.convert(_integer(seed, "a seed"), dtypes.uint64)))
 
 
 @operation

@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
+from hostler.errors import ArgumentError, DTypeError, ShapeError
 from hostler.ir import dtypes
 from hostler.ir.dtypes import DType
-from hostler.ir.errors import ArgumentError, DTypeError, ShapeError
 from hostler.ir.types import TensorType
 
 if TYPE_CHECKING:

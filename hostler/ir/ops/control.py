@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from hostler.errors import ArgumentError, DTypeError, ShapeError
 from hostler.ir import constraints, dtypes
 from hostler.ir.dims import Size
-from hostler.ir.errors import ArgumentError, DTypeError, ShapeError
 from hostler.ir.graph import Graph
 from hostler.ir.ops.base import Op, Types, attributed
 from hostler.ir.types import PREDICATE, TensorType, show_types

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from hostler.errors import ArgumentError
 from hostler.ir import dtypes
-from hostler.ir.errors import ArgumentError
 from hostler.ir.ops.base import CompositeOp, Types, attributed
 from hostler.ir.ops.control import Composite
 from hostler.ir.types import TensorType

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from hostler.errors import ShapeError
 from hostler.ir import dtypes
 from hostler.ir.dims import Shape, Size
-from hostler.ir.errors import ShapeError
 from hostler.ir.ops.base import CompositeOp, Op, Types, attributed
 from hostler.ir.ops.linalg import check_square
 from hostler.ir.types import TensorType

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from hostler.errors import ShapeError
 from hostler.ir import dtypes
 from hostler.ir.constraints import fits
 from hostler.ir.dims import Shape
-from hostler.ir.errors import ShapeError
 from hostler.ir.ops.base import Axes, Op, Types, attributed
 from hostler.ir.types import TensorType
 

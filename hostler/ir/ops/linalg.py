@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from hostler.errors import DTypeError, ShapeError
 from hostler.ir import dtypes
 from hostler.ir.dtypes import DType
-from hostler.ir.errors import DTypeError, ShapeError
 from hostler.ir.ops.base import Axes, Op, Types, attributed
 from hostler.ir.ops.reduction import without_axes
 from hostler.ir.types import TensorType

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+from hostler.errors import DTypeError, ShapeError
 from hostler.ir import dtypes
-from hostler.ir.errors import DTypeError, ShapeError
 from hostler.ir.ops.base import Axes, CompositeOp, Op, Types, attributed
 from hostler.ir.ops.elementwise import OfFloat
 from hostler.ir.ops.reduction import without_axes

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from hostler.errors import DTypeError, ShapeError
 from hostler.ir import dtypes
-from hostler.ir.errors import DTypeError, ShapeError
 from hostler.ir.ops.base import Op, Types, attributed
 from hostler.ir.types import TensorType
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from hostler.errors import ShapeError, TraceError
 from hostler.ir import dtypes
 from hostler.ir.dims import Shape
 from hostler.ir.dtypes import DType
-from hostler.ir.errors import ShapeError, TraceError
 from hostler.ir.graph import Graph
 from hostler.ir.ops.base import Axes, Op, Types, attributed
 from hostler.ir.ops.control import check_arguments, check_results

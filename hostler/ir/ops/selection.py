@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from hostler.errors import ShapeError
 from hostler.ir import dtypes
 from hostler.ir.constraints import fits
-from hostler.ir.errors import ShapeError
 from hostler.ir.ops.base import CompositeOp, Types, attributed
 from hostler.ir.types import TensorType
 

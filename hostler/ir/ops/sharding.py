@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from hostler.ir.errors import ArgumentError, ShapeError
+from hostler.errors import ArgumentError, ShapeError
 from hostler.ir.ops.base import Axes, CompositeOp, Types
 from hostler.ir.types import TensorType
 

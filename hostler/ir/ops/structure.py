@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from hostler.errors import DTypeError, ShapeError
 from hostler.ir import dims, dtypes
 from hostler.ir.constraints import fits
 from hostler.ir.dims import Shape, Size
 from hostler.ir.dtypes import DType
-from hostler.ir.errors import DTypeError, ShapeError
 from hostler.ir.ops.base import Axes, Op, Types, attributed
 from hostler.ir.types import MAX_ELEMENTS, TensorType
 

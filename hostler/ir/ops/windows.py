@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar
 
+from hostler.errors import ShapeError
 from hostler.ir import dtypes
 from hostler.ir.constraints import fits
 from hostler.ir.dims import Shape, Size
 from hostler.ir.dtypes import DType
-from hostler.ir.errors import ShapeError
 from hostler.ir.ops.base import Axes, Op, Types, attributed
 from hostler.ir.types import TensorType
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from hostler.ir import build, dtypes, ops, regions
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import closed_graph, emit_all
+from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Graph, Value
 from hostler.transforms.batching.core import BATCHING, Lanes
 from hostler.transforms.dependence import VARIES, Flags, flagged
@@ -15,7 +16,7 @@ Values = list[Value]
 
 
 def _per_lane(active: Value, on_true: Value, on_false: Value) -> Value:
-    return build.select(build.broadcast(active, on_true.shape, [0]), on_true, on_false)
+    return prims.select(prims.broadcast(active, on_true.shape, [0]), on_true, on_false)
 
 
 def _must_not_idle(graph: Graph) -> bool:
@@ -42,11 +43,11 @@ def _run_active(lanes: Lanes, graph: Graph, xs: Values, batched: Flags, active: 
         inexact = x.dtype in dtypes.INEXACT
         if not has_lanes:
             return (
-                build.select(build.reduce_any(active), x, build.stop_gradient(x)) if inexact else x
+                prims.select(prims.reduce_any(active), x, prims.stop_gradient(x)) if inexact else x
             )
         if lender is not None:
-            return _per_lane(active, x, build.take(build.stop_gradient(x), [0], [lender]))
-        return _per_lane(active, x, build.stop_gradient(x)) if inexact else x
+            return _per_lane(active, x, prims.take(prims.stop_gradient(x), [0], [lender]))
+        return _per_lane(active, x, prims.stop_gradient(x)) if inexact else x
 
     return lanes.run(graph, list(map(shield, xs, batched)), batched)
 
@@ -67,14 +68,14 @@ def _cond(op: ops.Cond, lanes: Lanes, xs: Values, batched: Flags) -> Values:
             return [_per_lane(taken, new, old) for new, old in zip(fresh, results, strict=True)]
 
         if _must_not_idle(branch):
-            return regions.cond(build.reduce_any(taken), [lambda: results, run])
+            return regions.cond(prims.reduce_any(taken), [lambda: results, run])
         return run()
 
-    index, last = build.convert(selector, dtypes.int32), len(op.branches) - 1
-    index = build.select((index < 0) | (index > last), last, index)
-    results = [build.zeros(lanes.type(type)) for type in op.branches[0].output_types]
+    index, last = prims.convert(selector, dtypes.int32), len(op.branches) - 1
+    index = prims.select((index < 0) | (index > last), last, index)
+    results = [prims.zeros(lanes.type(type)) for type in op.branches[0].output_types]
     for number, branch in enumerate(op.branches):
-        results = merge(branch, build.equal(index, number), results)
+        results = merge(branch, prims.equal(index, number), results)
     return results
 
 
@@ -97,7 +98,7 @@ def _while(op: ops.While, lanes: Lanes, xs: Values, batched: Flags) -> Values:
 
     start = [*lanes.run(op.condition, xs, flags), *xs[:count]]
     return regions.while_loop(
-        lambda going, *_: build.reduce_any(going), step, start, op.checkpoints
+        lambda going, *_: prims.reduce_any(going), step, start, op.checkpoints
     )[1:]
 
 
@@ -109,7 +110,7 @@ def _scan(op: ops.Scan, lanes: Lanes, xs: Values, batched: Flags) -> Values:
 
     def swap(values: Sequence[Value], has_lanes: Sequence[bool]) -> Values:
         listed = zip(values, has_lanes, strict=True)
-        return [build.move_axis(x, 0, 1) if has else x for x, has in listed]
+        return [prims.move_axis(x, 0, 1) if has else x for x, has in listed]
 
     op = op.replace(body=lanes.graph(op.body, flags, wanted))
     results = emit_all(op, *carry, *swap(rows, op.split(flags)[1]), *captures)
@@ -146,7 +147,7 @@ def _custom_vjp(op: ops.CustomVjp, lanes: Lanes, xs: Values, batched: Flags) -> 
             own = zip(
                 lanes.run(backward, values, flags), flagged(batched, op.differentiable), strict=True
             )
-            return [x if has_lanes else build.reduce_sum(x, 0) for x, has_lanes in own]
+            return [x if has_lanes else prims.reduce_sum(x, 0) for x, has_lanes in own]
 
         return (
             lanes.graph(forward, batched, (True,) * count + saved),

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from hostler.ir import build, regions
+from hostler.errors import TraceError
 from hostler.ir.builder import closed_graph, copy_node, inline, interpret
 from hostler.ir.dims import Size
-from hostler.ir.errors import TraceError
+from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Graph, Node, Value
 from hostler.ir.table import RuleTable
 from hostler.ir.types import TensorType
@@ -27,7 +27,7 @@ class Lanes:
         return lane.with_shape((self.size, *lane.shape)) if batched else lane
 
     def repeat(self, x: Value) -> Value:
-        return build.spread(x, (self.size, *x.shape), 0)
+        return prims.spread(x, (self.size, *x.shape), 0)
 
     def widen(
         self, values: Sequence[Value], batched: Sequence[bool], wanted: Sequence[bool] | None = None
@@ -96,6 +96,6 @@ def at_each_position(
     shape, size = arrays[0].shape, arrays[0].type.size
     if not shape:
         return inline(body, [*arrays, *captures])
-    flat = [build.reshape(x, (size,)) for x in arrays]
+    flat = [prims.reshape(x, (size,)) for x in arrays]
     batched = [True] * len(arrays) + [False] * len(captures)
-    return [build.reshape(y, shape) for y in Lanes(size).run(body, [*flat, *captures], batched)]
+    return [prims.reshape(y, shape) for y in Lanes(size).run(body, [*flat, *captures], batched)]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 
-from hostler.ir import build, ops
+from hostler.ir import ops
 from hostler.ir.builder import emit_all
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
 from hostler.transforms.batching.core import BATCHING, Lanes
 from hostler.transforms.batching.rules import Values, leading_axes_are_batch
@@ -20,7 +21,7 @@ BATCHING[ops.CrossEntropy] = leading_axes_are_batch
 def _linear(op: ops.Linear, lanes: Lanes, xs: Values, batched: Flags) -> Values:
     if any(batched[1:]):
         return lanes.through(functools.partial(plain_linear, op), xs, batched)
-    x = build.matrix_transpose(xs[0]) if op.transpose_x else xs[0]
+    x = prims.matrix_transpose(xs[0]) if op.transpose_x else xs[0]
     return emit_all(op.replace(transpose_x=False), x, *xs[1:])
 
 
@@ -35,12 +36,12 @@ def _attention(op: ops.AttentionOp, lanes: Lanes, xs: Values, batched: Flags) ->
         if may_share and not batched[index] and x.shape[0] == 1:
             return x
         rest = x.shape[1 + batched[index] :]
-        return build.reshape(
-            build.broadcast_to(x, (lanes.size, batch, *rest)), (lanes.size * batch, *rest)
+        return prims.reshape(
+            prims.broadcast_to(x, (lanes.size, batch, *rest)), (lanes.size * batch, *rest)
         )
 
     results = emit_all(op, *(folded(index, x) for index, x in enumerate(xs)))
-    results = [build.reshape(y, (lanes.size, batch, *y.shape[1:])) for y in results]
+    results = [prims.reshape(y, (lanes.size, batch, *y.shape[1:])) for y in results]
     if bias_gradient and xs[first_optional].shape[-4] == 1:
-        results[3] = build.reduce_sum(results[3], 1, keepdims=True)
+        results[3] = prims.reduce_sum(results[3], 1, keepdims=True)
     return results

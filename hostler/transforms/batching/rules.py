@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hostler.ir import build, dtypes, ops
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit, emit_all
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
-from hostler.transforms import equivalents
+from hostler.transforms import scatters
 from hostler.transforms.batching.core import BATCHING, Lanes
 from hostler.transforms.batching.vectorize import map_at_once, reduce_by_pairs, sort_by_network
 from hostler.transforms.dependence import Flags
@@ -38,17 +39,17 @@ def _rng(op: ops.Op, lanes: Lanes, xs: Values, batched: Flags) -> Values:
 
 @BATCHING.rule(ops.Broadcast)
 def _broadcast(op: ops.Broadcast, lanes: Lanes, xs: Values, batched: Flags) -> Value:
-    return build.broadcast(xs[0], (lanes.size, *op.shape), (0, *shifted(op.axes)))
+    return prims.broadcast(xs[0], (lanes.size, *op.shape), (0, *shifted(op.axes)))
 
 
 @BATCHING.rule(ops.Reshape)
 def _reshape(op: ops.Reshape, lanes: Lanes, xs: Values, batched: Flags) -> Value:
-    return build.reshape(xs[0], (lanes.size, *op.shape))
+    return prims.reshape(xs[0], (lanes.size, *op.shape))
 
 
 @BATCHING.rule(ops.Transpose)
 def _transpose(op: ops.Transpose, lanes: Lanes, xs: Values, batched: Flags) -> Value:
-    return build.transpose(xs[0], (0, *shifted(op.permutation)))
+    return prims.transpose(xs[0], (0, *shifted(op.permutation)))
 
 
 @BATCHING.rule(ops.Reverse, ops.Fold)
@@ -58,12 +59,12 @@ def _over_axes(op: ops.Reverse | ops.Fold, lanes: Lanes, xs: Values, batched: Fl
 
 @BATCHING.rule(ops.Slice)
 def _slice(op: ops.Slice, lanes: Lanes, xs: Values, batched: Flags) -> Value:
-    return build.slice_all(xs[0], (0, *op.starts), (lanes.size, *op.stops), (1, *op.steps))
+    return prims.slice_all(xs[0], (0, *op.starts), (lanes.size, *op.stops), (1, *op.steps))
 
 
 @BATCHING.rule(ops.Concat)
 def _concat(op: ops.Concat, lanes: Lanes, xs: Values, batched: Flags) -> Value:
-    return build.concat(lanes.widen(xs, batched), op.axis + 1)
+    return prims.concat(lanes.widen(xs, batched), op.axis + 1)
 
 
 @BATCHING.rule(ops.Pad)
@@ -72,8 +73,8 @@ def _pad(op: ops.Pad, lanes: Lanes, xs: Values, batched: Flags) -> Values:
         return emit_all(ops.Pad((0, *op.low), (0, *op.high), (0, *op.interior)), *xs)
 
     def pad_then_fill(x: Value, fill: Value) -> Values:
-        inside = build.pad(build.full(x.shape, True, dtypes.bool_), op.low, op.high, op.interior)
-        return [build.select(inside, build.pad(x, op.low, op.high, op.interior), fill)]
+        inside = prims.pad(prims.full(x.shape, True, dtypes.bool_), op.low, op.high, op.interior)
+        return [prims.select(inside, prims.pad(x, op.low, op.high, op.interior), fill)]
 
     return lanes.through(pad_then_fill, xs, batched)
 
@@ -82,7 +83,7 @@ def _pad(op: ops.Pad, lanes: Lanes, xs: Values, batched: Flags) -> Values:
 def _dynamic_slice(op: ops.DynamicSlice, lanes: Lanes, xs: Values, batched: Flags) -> Values:
     x, *starts = xs
     if not any(batched[1:]):
-        return [build.dynamic_slice(x, [0, *starts], (lanes.size, *op.sizes))]
+        return [prims.dynamic_slice(x, [0, *starts], (lanes.size, *op.sizes))]
     gather = ops.Gather(tuple(range(len(starts))), op.sizes)
     return [_gather(gather, lanes, xs, batched)]
 
@@ -91,11 +92,11 @@ def _dynamic_slice(op: ops.DynamicSlice, lanes: Lanes, xs: Values, batched: Flag
 def _dynamic_update(op: ops.Op, lanes: Lanes, xs: Values, batched: Flags) -> Values:
     if not any(batched[2:]):
         x, update = lanes.widen(xs[:2], batched[:2])
-        return [build.dynamic_update(x, update, [0, *xs[2:]])]
+        return [prims.dynamic_update(x, update, [0, *xs[2:]])]
 
     def as_scatter(x: Value, update: Value, *starts: Value) -> Values:
         axes = tuple(range(x.rank))
-        clamped = equivalents.clamp_starts(x.shape, axes, update.shape, starts)
+        clamped = scatters.clamp_starts(x.shape, axes, update.shape, starts)
         return emit_all(ops.Scatter(axes, "set", unique=True), x, update, *clamped)
 
     return lanes.through(as_scatter, xs, batched)
@@ -103,7 +104,7 @@ def _dynamic_update(op: ops.Op, lanes: Lanes, xs: Values, batched: Flags) -> Val
 
 def _with_lane_index(lanes: Lanes, indices: Values, batched: Flags) -> Values:
     indices = lanes.widen(indices, batched)
-    return [build.iota(indices[0].shape, 0, indices[0].dtype), *indices]
+    return [prims.iota(indices[0].shape, 0, indices[0].dtype), *indices]
 
 
 @BATCHING.rule(ops.Gather)
@@ -111,22 +112,22 @@ def _gather(op: ops.Gather, lanes: Lanes, xs: Values, batched: Flags) -> Value:
     x, *indices = xs
     if not any(batched[1:]):
         windows = emit(ops.Gather(shifted(op.axes), op.sizes), x, *indices)
-        return build.move_axis(windows, indices[0].rank, 0)
+        return prims.move_axis(windows, indices[0].rank, 0)
     if not batched[0]:
         return emit(op, x, *lanes.widen(indices, batched[1:]))
     indices = _with_lane_index(lanes, indices, batched[1:])
     windows = emit(ops.Gather((0, *shifted(op.axes)), (1, *op.sizes)), x, *indices)
-    return build.squeeze(windows, indices[0].rank)
+    return prims.squeeze(windows, indices[0].rank)
 
 
 @BATCHING.rule(ops.Scatter)
 def _scatter(op: ops.Scatter, lanes: Lanes, xs: Values, batched: Flags) -> Value:
     (x, updates), indices = lanes.widen(xs[:2], batched[:2]), xs[2:]
     if not any(batched[2:]):
-        updates = build.move_axis(updates, 0, indices[0].rank)
+        updates = prims.move_axis(updates, 0, indices[0].rank)
         return emit(op.replace(axes=shifted(op.axes)), x, updates, *indices)
     indices = _with_lane_index(lanes, indices, batched[2:])
-    updates = build.expand_dims(updates, indices[0].rank)
+    updates = prims.expand_dims(updates, indices[0].rank)
     return emit(op.replace(axes=(0, *shifted(op.axes))), x, updates, *indices)
 
 
@@ -141,7 +142,7 @@ def _dot_general(op: ops.DotGeneral, lanes: Lanes, xs: Values, batched: Flags) -
         return emit(op.replace(contracting=contracting, batch=batch), *xs)
     product = emit(op.replace(contracting=contracting, batch=batch), *xs)
     before = 0 if batched[0] else len(op.free_axes(0, xs[0].rank))
-    return build.move_axis(product, len(batch[0]) + before, 0)
+    return prims.move_axis(product, len(batch[0]) + before, 0)
 
 
 @BATCHING.rule(ops.TriangularSolve)
@@ -151,10 +152,10 @@ def _triangular_solve(op: ops.TriangularSolve, lanes: Lanes, xs: Values, batched
     # With one matrix, the lanes are only more right-hand sides.
     a, b = xs
     sides = a.rank - (1 if op.left else 2)
-    b = build.move_axis(b, 0, sides)
+    b = prims.move_axis(b, 0, sides)
     merged = (*b.shape[:sides], b.shape[sides] * b.shape[sides + 1], *b.shape[sides + 2 :])
-    solved = emit(op, a, build.reshape(b, merged))
-    return build.move_axis(build.reshape(solved, b.shape), sides, 0)
+    solved = emit(op, a, prims.reshape(b, merged))
+    return prims.move_axis(prims.reshape(solved, b.shape), sides, 0)
 
 
 @BATCHING.rule(ops.Reduce)

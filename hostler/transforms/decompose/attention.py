@@ -11,13 +11,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hostler.ir import build, dims, dtypes, ops, regions
+from hostler.ir import dims, dtypes, ops
 from hostler.ir.builder import emit
 from hostler.ir.dims import Size
 from hostler.ir.dtypes import DType
+from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Value
-from hostler.transforms.activations import below_peak, finite_peak, widened
 from hostler.transforms.decompose.core import DECOMPOSITIONS
+from hostler.transforms.expand.activations import below_peak, finite_peak, widened
 
 Values = list[Value]
 
@@ -46,13 +47,13 @@ class _Block(NamedTuple):
     def rows(self, x: Value) -> Value:
         if self.start is None or x.shape[2] == 1:
             return x
-        return build.dynamic_slice(x, self._corner(x), build.replaced(x.shape, 2, self.queries))
+        return prims.dynamic_slice(x, self._corner(x), prims.replaced(x.shape, 2, self.queries))
 
     def seen(self, x: Value, axis: int = 2) -> Value:
-        return x if x.shape[axis] == 1 else build.slice_axis(x, axis, 0, self.keys)
+        return x if x.shape[axis] == 1 else prims.slice_axis(x, axis, 0, self.keys)
 
     def set_rows(self, whole: Value, part: Value) -> Value:
-        return build.dynamic_update(whole, part, self._corner(whole))
+        return prims.dynamic_update(whole, part, self._corner(whole))
 
     def add_rows(self, whole: Value, part: Value) -> Value:
         return _add_at(whole, part, self._corner(whole))
@@ -61,8 +62,8 @@ class _Block(NamedTuple):
 def _add_at(whole: Value, part: Value, corner: Sequence[Value | Size] = (0, 0, 0, 0)) -> Value:
     if whole.shape == part.shape:
         return whole + part
-    return build.dynamic_update(
-        whole, build.dynamic_slice(whole, corner, part.shape) + part, corner
+    return prims.dynamic_update(
+        whole, prims.dynamic_slice(whole, corner, part.shape) + part, corner
     )
 
 
@@ -85,7 +86,7 @@ def _over_blocks(
     for first, stop, visible in stages:
 
         def body(index: Value, *state: Value, visible: Size = visible) -> Values:
-            start = build.minimum(index * size, queries - size)
+            start = prims.minimum(index * size, queries - size)
             repeated = None if count * size == queries else index * size - start
             return step(_Block(start, size, visible, repeated), *state)
 
@@ -94,7 +95,7 @@ def _over_blocks(
 
 
 def _swap_heads(x: Value) -> Value:
-    return build.transpose(x, (0, 2, 1, 3))
+    return prims.transpose(x, (0, 2, 1, 3))
 
 
 def _dot(x: Value, y: Value, axes: tuple[int, int], dtype: DType) -> Value:
@@ -106,14 +107,14 @@ def _by_key_head(x: Value, shared: Size) -> Value:
     """x with the query heads that share a key head as further rows of that head."""
     batch, heads, rows, width = x.shape
     return (
-        x if heads == shared else build.reshape(x, (batch, shared, heads // shared * rows, width))
+        x if heads == shared else prims.reshape(x, (batch, shared, heads // shared * rows, width))
     )
 
 
 def _with_keys(x: Value, keyed: Value, axis: int, dtype: DType) -> Value:
     """Sums the last axis of x, which has a row per query, with an axis of k or v."""
     product = _dot(_by_key_head(x, keyed.shape[1]), keyed, (3, axis), dtype)
-    return build.reshape(product, (*x.shape[:3], product.shape[3]))
+    return prims.reshape(product, (*x.shape[:3], product.shape[3]))
 
 
 def _scores(op: ops.AttentionOp, block: _Block, q: Value, k: Value, rest: Sequence[Value]) -> Value:
@@ -122,23 +123,23 @@ def _scores(op: ops.AttentionOp, block: _Block, q: Value, k: Value, rest: Sequen
     if bias is not None:
         scores = scores + widened(bias)
     if op.causal:
-        row, column = (build.iota(scores.shape[2:], axis) for axis in (0, 1))
+        row, column = (prims.iota(scores.shape[2:], axis) for axis in (0, 1))
         earlier = column <= (row if block.start is None else row + block.start)
         mask = earlier if mask is None else mask & earlier
-    return scores if mask is None else build.select(mask, scores, -math.inf)
+    return scores if mask is None else prims.select(mask, scores, -math.inf)
 
 
 def _exponentials(scores: Value, smooth: bool) -> tuple[Value, Value, Value]:
     """The softmax as a numerator and a divisor, and the log-sum-exp."""
-    peak = build.stop_gradient(finite_peak(scores, (3,)))
-    spread = build.spread(peak, scores.shape, 3)
+    peak = prims.stop_gradient(finite_peak(scores, (3,)))
+    spread = prims.spread(peak, scores.shape, 3)
     # The care for +inf would give the largest score no derivative.
-    powers = build.exp(scores - spread if smooth else below_peak(scores, spread))
-    total = build.reduce_sum(powers, 3)
-    empty = build.equal(total, 0)
-    divisor = build.select(empty, 1, total)
-    lse = build.select(empty, -math.inf, peak + build.log(divisor))
-    return powers, build.expand_dims(divisor, 3), lse
+    powers = prims.exp(scores - spread if smooth else below_peak(scores, spread))
+    total = prims.reduce_sum(powers, 3)
+    empty = prims.equal(total, 0)
+    divisor = prims.select(empty, 1, total)
+    lse = prims.select(empty, -math.inf, peak + prims.log(divisor))
+    return powers, prims.expand_dims(divisor, 3), lse
 
 
 @DECOMPOSITIONS.rule(ops.Attention)
@@ -149,8 +150,8 @@ def attend(op: ops.Attention, *operands: Value, whole: bool = False) -> Values:
 
     def results(block: _Block) -> Values:
         powers, divisor, lse = _exponentials(_scores(op, block, q, k, rest), whole)
-        mixed = _with_keys(build.convert(powers, v.dtype), block.seen(v), 2, wide)
-        return [build.convert(mixed / divisor, v.dtype), lse]
+        mixed = _with_keys(prims.convert(powers, v.dtype), block.seen(v), 2, wide)
+        return [prims.convert(mixed / divisor, v.dtype), lse]
 
     def step(block: _Block, *state: Value) -> Values:
         return list(map(block.set_rows, state, results(block)))
@@ -159,8 +160,8 @@ def attend(op: ops.Attention, *operands: Value, whole: bool = False) -> Values:
         out, lse = results(_Block(None, queries, keys))
     else:
         blank = [
-            build.full((*q.shape[:3], v.shape[3]), 0, v.dtype),
-            build.full(q.shape[:3], 0, wide),
+            prims.full((*q.shape[:3], v.shape[3]), 0, v.dtype),
+            prims.full(q.shape[:3], 0, wide),
         ]
         out, lse = _over_blocks(op, queries, keys, step, blank)
     return [_swap_heads(out), lse]
@@ -171,7 +172,7 @@ def attend_backward(op: ops.AttentionBackward, *operands: Value, whole: bool = F
     q, k, v, out, d_out = map(_swap_heads, (*operands[:4], operands[5]))
     lse, rest = operands[4], operands[6:]
     queries, keys, wide = q.shape[2], k.shape[2], dtypes.accumulator(q.dtype)
-    expected = build.reduce_sum(widened(out) * widened(d_out), 3, keepdims=True)
+    expected = prims.reduce_sum(widened(out) * widened(d_out), 3, keepdims=True)
 
     def probabilities(block: _Block) -> Value:
         scores = _scores(op, block, q, k, rest)
@@ -180,24 +181,24 @@ def attend_backward(op: ops.AttentionBackward, *operands: Value, whole: bool = F
         if block.start is None or op.has_bias:
             powers, divisor, _ = _exponentials(scores, whole)
             return powers / divisor
-        offset = build.maximum(block.rows(lse), dtypes.finite_range(wide)[0])
-        return build.exp(scores - build.expand_dims(offset, 3))
+        offset = prims.maximum(block.rows(lse), dtypes.finite_range(wide)[0])
+        return prims.exp(scores - prims.expand_dims(offset, 3))
 
     def over_queries(x: Value, y: Value) -> Value:
         """xᵀ y, as (yᵀ x)ᵀ: the CPU's quick product takes no transposed left operand."""
-        x, y = (_by_key_head(each, k.shape[1]) for each in (build.convert(x, y.dtype), y))
-        return build.matrix_transpose(_dot(build.matrix_transpose(y), x, (3, 2), wide))
+        x, y = (_by_key_head(each, k.shape[1]) for each in (prims.convert(x, y.dtype), y))
+        return prims.matrix_transpose(_dot(prims.matrix_transpose(y), x, (3, 2), wide))
 
     def results(block: _Block) -> Values:
         p, given = probabilities(block), block.rows(d_out)
         if block.repeated is not None:
-            p = build.select(build.iota((block.queries, 1), 0) >= block.repeated, p, 0)
+            p = prims.select(prims.iota((block.queries, 1), 0) >= block.repeated, p, 0)
         d_scores = p * (_with_keys(given, block.seen(v), 3, wide) - block.rows(expected))
-        dq = _with_keys(build.convert(d_scores, k.dtype), block.seen(k), 2, wide)
+        dq = _with_keys(prims.convert(d_scores, k.dtype), block.seen(k), 2, wide)
         found = [dq, over_queries(d_scores, block.rows(q)), over_queries(p, given)]
         if op.bias_gradient:
             shared = [axis for axis, size in enumerate(rest[0].shape) if size == 1]
-            found.append(build.reduce_sum(d_scores, shared, keepdims=True))
+            found.append(prims.reduce_sum(d_scores, shared, keepdims=True))
         return found
 
     def step(block: _Block, *state: Value) -> Values:
@@ -207,7 +208,7 @@ def attend_backward(op: ops.AttentionBackward, *operands: Value, whole: bool = F
     if whole or _is_short(queries, keys):
         dq, dk, dv, *d_bias = results(_Block(None, queries, keys))
     else:
-        blank = [build.full(x.shape, 0, wide) for x in (q, k, v, *rest[: op.bias_gradient])]
+        blank = [prims.full(x.shape, 0, wide) for x in (q, k, v, *rest[: op.bias_gradient])]
         dq, dk, dv, *d_bias = _over_blocks(op, queries, keys, step, blank)
     found = [*map(_swap_heads, (dq * op.scale, dk * op.scale, dv)), *d_bias]
-    return [build.convert(x, q.dtype) for x in found]
+    return [prims.convert(x, q.dtype) for x in found]

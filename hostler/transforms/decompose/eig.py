@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 
-from hostler.ir import build, dims, dtypes, ops, regions
-from hostler.ir.build import absolute, conj, equal, get_row, select
+from hostler.ir import dims, dtypes, ops
+from hostler.ir.emit import prims, regions
+from hostler.ir.emit.matrices import diagonal, epsilon, largest_magnitude, length, like
+from hostler.ir.emit.prims import absolute, conj, equal, get_row, select
 from hostler.ir.graph import Value
-from hostler.ir.matrices import diagonal, epsilon, largest_magnitude, length, like
 from hostler.transforms.decompose.factorizations import Values, for_each_matrix, reflect, reflector
 
 _MOST_STEPS_PER_VALUE = 60
@@ -20,34 +21,34 @@ def _hessenberg(a: Value) -> Values:
         v, tau = reflector(get_row(h, k, 1), k + 1)
 
         def from_right(x: Value) -> Value:
-            return build.adjoint(reflect(v, conj(tau), build.adjoint(x)))
+            return prims.adjoint(reflect(v, conj(tau), prims.adjoint(x)))
 
         return [from_right(reflect(v, conj(tau), h)), from_right(z)]
 
     size = a.shape[0]
     h, z = regions.for_loop(
-        0, dims.max_size(size - 2, 0), step, [a, build.eye(size, size, a.dtype)]
+        0, dims.max_size(size - 2, 0), step, [a, prims.eye(size, size, a.dtype)]
     )
-    return [build.triangle(h, lower=False, offset=-1), z]
+    return [prims.triangle(h, lower=False, offset=-1), z]
 
 
 def _active_block(h: Value) -> Values:
     """The first and last row of the lowest block whose subdiagonal is not yet negligible."""
-    index, sizes = build.iota([h.shape[0] - 1], 0) + 1, absolute(diagonal(h))
-    floor = epsilon(h) * build.maximum(sizes[1:] + sizes[:-1], 0.25)
+    index, sizes = prims.iota([h.shape[0] - 1], 0) + 1, absolute(diagonal(h))
+    floor = epsilon(h) * prims.maximum(sizes[1:] + sizes[:-1], 0.25)
     coupled = absolute(diagonal(h[1:, :-1])) > floor
-    last = build.reduce_max(select(coupled, index, 0))
-    return [build.reduce_max(select(~coupled & (index < last), index, 0)), last]
+    last = prims.reduce_max(select(coupled, index, 0))
+    return [prims.reduce_max(select(~coupled & (index < last), index, 0)), last]
 
 
 def _shift(count: Value, corner: Value) -> Value:
     """The corner's eigenvalue nearer its last element. Every tenth is off, to break cycles."""
     half, product = (corner[0, 0] - corner[1, 1]) / 2, corner[0, 1] * corner[1, 0]
-    root = build.sqrt(half * half + product)
+    root = prims.sqrt(half * half + product)
     far = select(absolute(half + root) > absolute(half - root), half + root, half - root)
     nearer = corner[1, 1] - select(equal(far, 0), 0, product / far)
     return select(
-        equal(build.rem(count, 10), 9),
+        equal(prims.rem(count, 10), 9),
         nearer + like(absolute(corner[1, 0]), far) * (0.6 + 0.4j),
         nearer,
     )
@@ -55,53 +56,53 @@ def _shift(count: Value, corner: Value) -> Value:
 
 def _qr_step(count: Value, first: Value, last: Value, h: Value, z: Value) -> Values:
     size = h.shape[0]
-    shift = _shift(count, build.dynamic_slice(h, [last - 1, last - 1], (2, 2)))
+    shift = _shift(count, prims.dynamic_slice(h, [last - 1, last - 1], (2, 2)))
 
     def chase(k: Value, h: Value, z: Value) -> Values:
         starts = equal(k, first)
-        pair = build.dynamic_slice(h, [k, select(starts, k, k - 1)], (2, 1))[:, 0]
-        pair = pair - select(starts & equal(build.iota([2], 0), 0), shift, 0)
+        pair = prims.dynamic_slice(h, [k, select(starts, k, k - 1)], (2, 1))[:, 0]
+        pair = pair - select(starts & equal(prims.iota([2], 0), 0), shift, 0)
         radius = length(pair, 0)[0]
         x, y = (select(equal(radius, 0), 1 - i, pair[i] / like(radius, pair)) for i in range(2))
-        turn = build.stack([build.stack([conj(x), conj(y)]), build.stack([-y, x])])
-        h = build.dynamic_update(h, turn @ build.dynamic_slice(h, [k, 0], (2, size)), [k, 0])
+        turn = prims.stack([prims.stack([conj(x), conj(y)]), prims.stack([-y, x])])
+        h = prims.dynamic_update(h, turn @ prims.dynamic_slice(h, [k, 0], (2, size)), [k, 0])
         return [
-            build.dynamic_update(
-                m, build.dynamic_slice(m, [0, k], (size, 2)) @ build.adjoint(turn), [0, k]
+            prims.dynamic_update(
+                m, prims.dynamic_slice(m, [0, k], (size, 2)) @ prims.adjoint(turn), [0, k]
             )
             for m in (h, z)
         ]
 
     h, z = regions.for_loop(first, last, chase, [h, z])
-    h = build.triangle(h, lower=False, offset=-1)
+    h = prims.triangle(h, lower=False, offset=-1)
     return [count + 1, *_active_block(h), h, z]
 
 
 def _triangular_eigenvectors(t: Value) -> Value:
     size, eigenvalues = t.shape[0], diagonal(t)
-    index = build.iota([size], 0)
+    index = prims.iota([size], 0)
 
     def substitute(step: Value, x: Value) -> Values:
         i = (size - 1) - step
         gaps = eigenvalues - get_row(eigenvalues, i)
         gaps = select(absolute(gaps) < epsilon(t), epsilon(t), gaps)
         row = select(index > i, (get_row(t, i)[None] @ x)[0] / gaps, get_row(x, i))
-        x = build.set_row(x, i, row)
+        x = prims.set_row(x, i, row)
         return [x / like(largest_magnitude(x, 0), x)]
 
-    return regions.for_loop(0, size, substitute, [build.eye(size, size, t.dtype)])[0]
+    return regions.for_loop(0, size, substitute, [prims.eye(size, size, t.dtype)])[0]
 
 
 @for_each_matrix(ops.Eig)
 def _eig(op: ops.Op, a: Value) -> Values:
     if a.shape[0] == 1:
-        return [a[0], build.full_like(a, 1)]
+        return [a[0], prims.full_like(a, 1)]
     scale = like(largest_magnitude(a, [0, 1]), a)
     h, z = _hessenberg(a / scale)
     _, _, last, t, z = regions.while_loop(
         lambda count, _, last, *__: (last > 0) & (count < _MOST_STEPS_PER_VALUE * a.shape[0]),
         _qr_step,
-        [build.constant(0, dtypes.int32), *_active_block(h), h, z],
+        [prims.constant(0, dtypes.int32), *_active_block(h), h, z],
     )
     eigenvalues = select(equal(last, 0), diagonal(t) * scale[0], math.nan)
-    return [eigenvalues, z @ _triangular_eigenvectors(build.triangle(t, lower=False))]
+    return [eigenvalues, z @ _triangular_eigenvectors(prims.triangle(t, lower=False))]

@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from hostler.ir import build, dtypes, ops, regions
-from hostler.ir.build import absolute, conj, equal, get_row, select, set_row
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import closed_graph
 from hostler.ir.dims import Size
-from hostler.ir.graph import Value
-from hostler.ir.matrices import (
+from hostler.ir.emit import prims, regions
+from hostler.ir.emit.matrices import (
     diagonal,
     epsilon,
     largest_magnitude,
@@ -19,7 +18,9 @@ from hostler.ir.matrices import (
     phase,
     squared_magnitude,
 )
-from hostler.ir.ordering import sort_along
+from hostler.ir.emit.ordering import sort_along
+from hostler.ir.emit.prims import absolute, conj, equal, get_row, select, set_row
+from hostler.ir.graph import Value
 from hostler.transforms.batching import Lanes
 from hostler.transforms.decompose.core import DECOMPOSITIONS
 
@@ -37,17 +38,17 @@ def for_each_matrix(op_class: type[ops.Op]) -> Callable[[Callable[..., Values]],
             if a.type.size == 0:
                 # All that an empty matrix has is a square, orthogonal factor of its longer side.
                 return [
-                    build.broadcast_to(build.eye(t.shape[-2], t.shape[-1], t.dtype), t.shape)
+                    prims.broadcast_to(prims.eye(t.shape[-2], t.shape[-1], t.dtype), t.shape)
                     if t.rank == a.rank
-                    else build.zeros(t)
+                    else prims.zeros(t)
                     for t in types
                 ]
             if a.rank == 2:
                 return of_one(op, a)
-            stack = build.flatten_axes(a, range(a.rank - 2))
+            stack = prims.flatten_axes(a, range(a.rank - 2))
             graph = closed_graph(functools.partial(of_one, op), [regions.row_type(stack)])
             results = Lanes(stack.shape[0]).run(graph, [stack], [True])
-            return [build.reshape(y, type.shape) for y, type in zip(results, types, strict=True)]
+            return [prims.reshape(y, type.shape) for y, type in zip(results, types, strict=True)]
 
         DECOMPOSITIONS[op_class] = decompose
 
@@ -56,7 +57,7 @@ def for_each_matrix(op_class: type[ops.Op]) -> Callable[[Callable[..., Values]],
 
 @for_each_matrix(ops.Lu)
 def _lu(op: ops.Op, a: Value) -> Values:
-    index = build.iota(a.shape[:1], 0)
+    index = prims.iota(a.shape[:1], 0)
 
     def eliminate(k: Value, a: Value, order: Value, odd: Value) -> Values:
         pivot = regions.arg_extreme(select(index >= k, absolute(get_row(a, k, 1)), -1), 0, True)
@@ -74,26 +75,26 @@ def _lu(op: ops.Op, a: Value) -> Values:
         return [
             select((index > k)[:, None], later, a),
             swap(order),
-            odd ^ build.not_equal(pivot, k),
+            odd ^ prims.not_equal(pivot, k),
         ]
 
     return regions.for_loop(
-        0, a.shape[0], eliminate, [a, index, build.constant(False, dtypes.bool_)]
+        0, a.shape[0], eliminate, [a, index, prims.constant(False, dtypes.bool_)]
     )
 
 
 def reflector(x: Value, k: Value) -> tuple[Value, Value]:
     """(v, tau) such that (1 - tau v vᴴ)ᴴ x is real at k, and zero after it. v is zero before k."""
-    index, head = build.iota(x.shape, 0), get_row(x, k)
+    index, head = prims.iota(x.shape, 0), get_row(x, k)
     size = length(select(index >= k, x, 0), 0)[0]
-    done = build.reduce_all((index <= k) | equal(x, 0)) & equal(build.imag(head), 0)
-    target = like(select(build.real(head) < 0, size, -size), x)
+    done = prims.reduce_all((index <= k) | equal(x, 0)) & equal(prims.imag(head), 0)
+    target = like(select(prims.real(head) < 0, size, -size), x)
     v = select(index > k, x / select(done, 1, head - target), like(equal(index, k), x))
     return v, select(done, 0, (target - head) / target)
 
 
 def reflect(v: Value, tau: Value, a: Value) -> Value:
-    return a - (tau * v)[:, None] * build.reduce_sum(conj(v)[:, None] * a, 0)
+    return a - (tau * v)[:, None] * prims.reduce_sum(conj(v)[:, None] * a, 0)
 
 
 def _householder(a: Value, inner: Size) -> Values:
@@ -105,13 +106,13 @@ def _householder(a: Value, inner: Size) -> Values:
         v, tau = reflector(get_row(a, k, 1), k)
         return [reflect(v, conj(tau), a), set_row(vs, k, v), set_row(taus, k, tau)]
 
-    empty = [build.full(shape, 0, a.dtype) for shape in ((least, rows), (least,))]
+    empty = [prims.full(shape, 0, a.dtype) for shape in ((least, rows), (least,))]
     r, *reflectors = regions.for_loop(0, least, reduce, [a, *empty])
-    start = [build.eye(rows, inner, a.dtype)]
+    start = [prims.eye(rows, inner, a.dtype)]
     (q,), _ = regions.scan(
         lambda q, h: ([reflect(h[0], h[1], q[0])], []), start, reflectors, least, True
     )
-    return [q, build.triangle(r[:inner], lower=False)]
+    return [q, prims.triangle(r[:inner], lower=False)]
 
 
 @for_each_matrix(ops.Qr)
@@ -123,23 +124,23 @@ class _Rotations:
     """One round of Jacobi's method: plane rotations of the disjoint pairs (i, round - i mod n)."""
 
     def __init__(self, round: Value, size: Size) -> None:
-        self.index = build.iota([size], 0)
-        self.partner = build.rem(round + size - self.index, size)
+        self.index = prims.iota([size], 0)
+        self.partner = prims.rem(round + size - self.index, size)
 
     def partners(self, x: Value) -> Value:
         """x with each column, or each element of a vector, in its partner's place."""
-        return build.move_axis(build.take(x, [x.rank - 1], [self.partner]), 0, -1)
+        return prims.move_axis(prims.take(x, [x.rank - 1], [self.partner]), 0, -1)
 
     def aim(self, own: Value, coupling: Value, floor: Value) -> Value:
         """Chooses the angles that zero each pair's coupling. Returns which pairs turn."""
         strength, gap = absolute(coupling), (self.partners(own) - own) / 2
-        turns = (strength > floor) & build.not_equal(self.index, self.partner)
-        scale = build.maximum(absolute(gap), strength)
+        turns = (strength > floor) & prims.not_equal(self.index, self.partner)
+        scale = prims.maximum(absolute(gap), strength)
         strength, gap = strength / scale, gap / scale
-        tangent = strength / (absolute(gap) + build.sqrt(gap * gap + strength * strength))
+        tangent = strength / (absolute(gap) + prims.sqrt(gap * gap + strength * strength))
         positive = (gap > 0) | (equal(gap, 0) & (self.index < self.partner))
         tangent = select(turns, select(positive, tangent, -tangent), 0)
-        secant = build.sqrt(1 + tangent * tangent)
+        secant = prims.sqrt(1 + tangent * tangent)
         # 1 - cos, kept apart from the 1, so that many small turns do not shrink the vectors.
         self.versine = like(tangent * tangent / (secant * (1 + secant)), coupling)
         self.sine = like(tangent / secant, coupling) * conj(phase(coupling))
@@ -154,20 +155,20 @@ def _sweep_until_still(size: Size, one_round: Callable[..., Values], state: Valu
 
     def step(round: Value, moved: Value, *state: Value) -> Values:
         turned, *state = one_round(_Rotations(round, size), *state)  # type: ignore[assignment]
-        return [moved | build.reduce_any(turned), *state]
+        return [moved | prims.reduce_any(turned), *state]
 
     def sweep(count: Value, moved: Value, *state: Value) -> Values:
-        return [count + 1, *regions.for_loop(0, size, step, [build.zeros(moved.type), *state])]
+        return [count + 1, *regions.for_loop(0, size, step, [prims.zeros(moved.type), *state])]
 
-    start = [build.constant(0, dtypes.int32), build.constant(True, dtypes.bool_), *state]
+    start = [prims.constant(0, dtypes.int32), prims.constant(True, dtypes.bool_), *state]
     return regions.while_loop(
         lambda count, moved, *_: moved & (count < _MOST_SWEEPS), sweep, start
     )[2:]
 
 
 def _in_order(keys: Value, descending: bool, *arrays: Value) -> Values:
-    order = sort_along(keys, build.iota(keys.shape, 0), 0, descending)
-    return [build.move_axis(build.take(x, [x.rank - 1], [order]), 0, -1) for x in (keys, *arrays)]
+    order = sort_along(keys, prims.iota(keys.shape, 0), 0, descending)
+    return [prims.move_axis(prims.take(x, [x.rank - 1], [order]), 0, -1) for x in (keys, *arrays)]
 
 
 @for_each_matrix(ops.Eigh)
@@ -175,18 +176,18 @@ def _eigh(op: ops.Eigh, a: Value) -> Values:
     size, eps, scale = a.shape[0], epsilon(a), largest_magnitude(a, [0, 1])
 
     def one_round(rotations: _Rotations, a: Value, *vectors: Value) -> Values:
-        own = build.real(diagonal(a))
+        own = prims.real(diagonal(a))
         paired = equal(rotations.partner[:, None], rotations.index)
-        coupling = build.reduce_sum(select(paired, a, 0), 1)
+        coupling = prims.reduce_sum(select(paired, a, 0), 1)
         coupling = (coupling + conj(rotations.partners(coupling))) / 2
-        floor = eps * build.maximum(build.sqrt(absolute(own * rotations.partners(own))), eps)
+        floor = eps * prims.maximum(prims.sqrt(absolute(own * rotations.partners(own))), eps)
         turns = rotations.aim(own, coupling, floor)
-        a = rotations.turn(build.adjoint(rotations.turn(a)))
+        a = rotations.turn(prims.adjoint(rotations.turn(a)))
         return [turns, select(paired & turns[:, None], 0, a), *map(rotations.turn, vectors)]
 
-    start = [a / like(scale, a), *([build.eye(size, size, a.dtype)] if op.vectors else [])]
+    start = [a / like(scale, a), *([prims.eye(size, size, a.dtype)] if op.vectors else [])]
     a, *vectors = _sweep_until_still(size, one_round, start)
-    return _in_order(build.real(diagonal(a)) * scale[0], False, *vectors)
+    return _in_order(prims.real(diagonal(a)) * scale[0], False, *vectors)
 
 
 @for_each_matrix(ops.Svd)
@@ -196,15 +197,15 @@ def _svd(op: ops.Svd, a: Value) -> Values:
     q, r = _householder(a / like(scale, a), rows if op.full else size)
 
     def one_round(rotations: _Rotations, g: Value, *vectors: Value) -> Values:
-        own = build.reduce_sum(squared_magnitude(g), 0)
-        coupling = build.reduce_sum(conj(g) * rotations.partners(g), 0)
+        own = prims.reduce_sum(squared_magnitude(g), 0)
+        coupling = prims.reduce_sum(conj(g) * rotations.partners(g), 0)
         coupling = (coupling + conj(rotations.partners(coupling))) / 2
-        lengths = build.maximum(build.sqrt(own), eps)
-        noise = eps * build.sqrt(build.constant(size, own.dtype))
+        lengths = prims.maximum(prims.sqrt(own), eps)
+        noise = eps * prims.sqrt(prims.constant(size, own.dtype))
         turns = rotations.aim(own, coupling, noise * (lengths * rotations.partners(lengths)))
         return [turns, *map(rotations.turn, (g, *vectors))]
 
-    start = [r[:size], *([build.eye(size, size, a.dtype)] if op.vectors else [])]
+    start = [r[:size], *([prims.eye(size, size, a.dtype)] if op.vectors else [])]
     g, *vectors = _sweep_until_still(size, one_round, start)
     singular, g, *vectors = _in_order(length(g, 0)[0] * scale[0], True, g, *vectors)
     if not op.vectors:
@@ -212,4 +213,4 @@ def _svd(op: ops.Svd, a: Value) -> Values:
     # Unlike dividing by S, a second QR also gives directions where S is zero.
     directions, triangle = _householder(g, size)
     left = q[:, :size] @ (directions * phase(diagonal(triangle)))
-    return [singular, build.concat([left, q[:, size:]], 1) if op.full else left, *vectors]
+    return [singular, prims.concat([left, q[:, size:]], 1) if op.full else left, *vectors]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 from collections import Counter
 
-from hostler.ir import build, ops, regions
+from hostler.ir import ops
 from hostler.ir.builder import emit_all, inline
+from hostler.ir.emit import prims, regions
 from hostler.ir.types import TensorType
 from hostler.transforms.dependence import HAS_DERIVATIVE, Flags, flagged, unflagged
 from hostler.transforms.derivatives.forward import forward_graph
@@ -42,7 +43,7 @@ def _reverse(op: ops.Cond, xs: Values, wanted: Flags, given: Flags) -> tuple[Val
     def forward(number: int) -> Values:
         results = inline(splits[number].forward, operands)
         saved = dict(zip(slots[number], results[count:], strict=True))
-        return results[:count] + [saved.get(slot) or build.zeros(slot[0]) for slot in every_slot]
+        return results[:count] + [saved.get(slot) or prims.zeros(slot[0]) for slot in every_slot]
 
     numbers = range(len(splits))
     results = regions.cond(selector, [functools.partial(forward, number) for number in numbers])

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
-from hostler.ir import build, dtypes, ops
-from hostler.ir.build import equal, rsqrt, select
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit
+from hostler.ir.emit import prims
+from hostler.ir.emit.prims import equal, rsqrt, select
 from hostler.ir.graph import Value
 from hostler.transforms.derivatives.tables import PARTIALS, TANGENTS, Tangents, Values
 
@@ -19,27 +20,27 @@ def _share(t: Value, wins: Value, ties: Value) -> Value:
 
 
 def _pow_by_base(t: Value, y: Value, x: Value, n: Value) -> Value:
-    known = build.splat_of(n)
+    known = prims.splat_of(n)
     if known is not None and x.dtype in dtypes.FLOAT:
         power = float(known)
-        return build.zeros(t.type) if power == 0 else t * (power * build.power(x, power - 1))
+        return prims.zeros(t.type) if power == 0 else t * (power * prims.power(x, power - 1))
     # x**0 is flat at 0 too, where the formula would give 0 * inf.
-    return t * (n * build.power(x, select(equal(n, 0) & equal(x, 0), 1, n - 1)))
+    return t * (n * prims.power(x, select(equal(n, 0) & equal(x, 0), 1, n - 1)))
 
 
 def _pow_by_exponent(t: Value, y: Value, x: Value, n: Value) -> Value:
-    return t * (y * build.log(select(equal(x, 0), 1, x)))
+    return t * (y * prims.log(select(equal(x, 0), 1, x)))
 
 
 def _scaled(x: Value, z: Value) -> tuple[Value, Value, Value]:
     """x / s, z / s and an s for which the sum of their squares neither overflows nor vanishes."""
-    larger = build.stop_gradient(build.maximum(build.absolute(x), build.absolute(z)))
-    scale = build.convert(select((larger > 0) & build.is_finite(larger), larger, 1), x.dtype)
+    larger = prims.stop_gradient(prims.maximum(prims.absolute(x), prims.absolute(z)))
+    scale = prims.convert(select((larger > 0) & prims.is_finite(larger), larger, 1), x.dtype)
     return x / scale, z / scale, scale
 
 
 def _asinh(t: Value, y: Value, x: Value) -> Value:
-    a, b, scale = _scaled(x, build.full_like(x, 1))
+    a, b, scale = _scaled(x, prims.full_like(x, 1))
     return t * (rsqrt(a * a + b * b) / scale)
 
 
@@ -55,14 +56,14 @@ PARTIALS.update({
     ops.Neg: (lambda t, y, x: -t,),
     ops.Square: (lambda t, y, x: t * (x + x),),
     ops.Exp: (lambda t, y, x: t * y,),
-    ops.Expm1: (lambda t, y, x: t * build.exp(x),),
+    ops.Expm1: (lambda t, y, x: t * prims.exp(x),),
     ops.Log: (lambda t, y, x: t / x,),
     ops.Log1p: (lambda t, y, x: t / (1 + x),),
     ops.Logistic: (lambda t, y, x: t * (y * (1 - y)),),
     ops.Sqrt: (lambda t, y, x: t / (y + y),),
     ops.Rsqrt: (lambda t, y, x: t * (-0.5 * y / x),),
-    ops.Sin: (lambda t, y, x: t * build.cos(x),),
-    ops.Cos: (lambda t, y, x: -t * build.sin(x),),
+    ops.Sin: (lambda t, y, x: t * prims.cos(x),),
+    ops.Cos: (lambda t, y, x: -t * prims.sin(x),),
     ops.Tan: (lambda t, y, x: t * (1 + y * y),),
     ops.Sinh: (lambda t, y, x: t * emit(ops.Cosh(), x),),
     ops.Cosh: (lambda t, y, x: t * emit(ops.Sinh(), x),),
@@ -73,9 +74,9 @@ PARTIALS.update({
     ops.Asinh: (_asinh,),
     ops.Acosh: (lambda t, y, x: t * (rsqrt(x - 1) * rsqrt(x + 1)),),
     ops.Atanh: (lambda t, y, x: t / ((1 - x) * (1 + x)),),
-    ops.Erf: (lambda t, y, x: t * (_ERF_SLOPE * build.exp(-(x * x))),),
-    ops.Erfc: (lambda t, y, x: t * (-_ERF_SLOPE * build.exp(-(x * x))),),
-    ops.ErfInv: (lambda t, y, x: t * (build.exp(y * y) / _ERF_SLOPE),),
+    ops.Erf: (lambda t, y, x: t * (_ERF_SLOPE * prims.exp(-(x * x))),),
+    ops.Erfc: (lambda t, y, x: t * (-_ERF_SLOPE * prims.exp(-(x * x))),),
+    ops.ErfInv: (lambda t, y, x: t * (prims.exp(y * y) / _ERF_SLOPE),),
     ops.Add: (lambda t, y, x, z: t, lambda t, y, x, z: t),
     ops.Sub: (lambda t, y, x, z: t, lambda t, y, x, z: -t),
     ops.Mul: (lambda t, y, x, z: t * z, lambda t, y, x, z: t * x),
@@ -99,7 +100,7 @@ PARTIALS.update({
 
 @TANGENTS.rule(ops.Abs)
 def _abs(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
-    return [build.real(ts[0] * build.conj(build.sign(xs[0])))]
+    return [prims.real(ts[0] * prims.conj(prims.sign(xs[0])))]
 
 
 @TANGENTS.rule(ops.Sign)
@@ -107,6 +108,6 @@ def _sign(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
     (x,), (y,), (t,) = xs, ys, ts
     if x.dtype not in dtypes.COMPLEX:
         return [None]
-    radial = build.convert(build.real(build.conj(y) * t), x.dtype)
-    length = build.convert(build.absolute(x), x.dtype)
+    radial = prims.convert(prims.real(prims.conj(y) * t), x.dtype)
+    length = prims.convert(prims.absolute(x), x.dtype)
     return [select(equal(x, 0), 0, (t - y * radial) / length)]

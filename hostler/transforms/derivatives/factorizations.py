@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
-from hostler.ir import build, dtypes, ops
-from hostler.ir.build import adjoint, select, triangle
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit, emit_all
+from hostler.ir.emit import prims
+from hostler.ir.emit.matrices import (
+    diagonal,
+    epsilon,
+    identity_like,
+    largest_magnitude,
+    like,
+    take_rows,
+)
+from hostler.ir.emit.prims import adjoint, select, triangle
 from hostler.ir.graph import Value
-from hostler.ir.matrices import diagonal, epsilon, identity_like, largest_magnitude, like, take_rows
 from hostler.transforms.dependence import Flags
 from hostler.transforms.derivatives.tables import PULLBACKS, TANGENTS, Tangents, Values
 
@@ -14,14 +22,14 @@ _RIGHT_UPPER = ops.TriangularSolve(lower=False, left=False)
 
 
 def _reciprocal(x: Value) -> Value:
-    zero = build.equal(x, 0)
+    zero = prims.equal(x, 0)
     return select(zero, 0, 1 / select(zero, 1, x))
 
 
 def _inverse_gaps(w: Value) -> Value:
     """1 / (w[j] - w[i]) at (i, j)."""
     # Compared, since a fused multiply-add can leave a difference of equal values above zero.
-    same = build.equal(w[..., None, :], w[..., None])
+    same = prims.equal(w[..., None, :], w[..., None])
     return select(same, 0, 1 / select(same, 1, w[..., None, :] - w[..., None]))
 
 
@@ -30,7 +38,7 @@ def _completed(basis: Value, change: Value) -> Value:
     count = change.shape[-1]
     if basis.shape[-1] == count:
         return change
-    return build.concat(
+    return prims.concat(
         [change, -(basis[..., :count] @ (adjoint(change) @ basis[..., count:]))], -1
     )
 
@@ -52,11 +60,11 @@ def _qr(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
     scaled = emit(_RIGHT_UPPER, r[..., :least], t[..., :least])
     inner = adjoint(q) @ scaled
     below = triangle(inner, True, -1)
-    turn = below - adjoint(below) + identity_like(inner) * (inner - build.conj(inner)) / 2
+    turn = below - adjoint(below) + identity_like(inner) * (inner - prims.conj(inner)) / 2
     dr = triangle(adjoint(q) @ t - turn @ r, lower=False)
     return [
         _completed(ys[0], scaled + q @ (turn - inner)),
-        build.pad_axis(dr, -2, 0, ys[1].shape[-2] - least),
+        prims.pad_axis(dr, -2, 0, ys[1].shape[-2] - least),
     ]
 
 
@@ -64,14 +72,14 @@ def _qr(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
 def _eigh(op: ops.Eigh, xs: Values, ys: Values, ts: Values) -> Tangents:
     w, v = ys if op.vectors else emit_all(ops.Eigh(), *xs)
     moved = ts[0] @ v
-    dw = build.real(build.reduce_sum(build.conj(v) * moved, -2))
+    dw = prims.real(prims.reduce_sum(prims.conj(v) * moved, -2))
     return [dw, v @ (like(_inverse_gaps(w), v) * (adjoint(v) @ moved))] if op.vectors else [dw]
 
 
 @TANGENTS.rule(ops.Eig)
 def _eig(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
     w, v = ys
-    lu, order, _ = emit_all(ops.Lu(), build.stop_gradient(v))
+    lu, order, _ = emit_all(ops.Lu(), prims.stop_gradient(v))
     inner = emit(ops.LuSolve(), v, lu, order, ts[0] @ v)
     return [diagonal(inner), v @ (_inverse_gaps(w) * inner)]
 
@@ -80,7 +88,7 @@ def _eig(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
 def _svd(op: ops.Svd, xs: Values, ys: Values, ts: Values) -> Tangents:
     s, basis, v = ys if op.vectors else emit_all(ops.Svd(), *xs)
     u, moved = basis[..., : s.shape[-1]], ts[0] @ v
-    ds = build.real(build.reduce_sum(build.conj(u) * moved, -2))
+    ds = prims.real(prims.reduce_sum(prims.conj(u) * moved, -2))
     if not op.vectors:
         return [ds]
     inner, gaps, by_column = (
@@ -89,7 +97,7 @@ def _svd(op: ops.Svd, xs: Values, ys: Values, ts: Values) -> Tangents:
         like(s, u)[..., None, :],
     )
     right, left = inner * by_column, like(s, u)[..., None] * inner
-    spin = identity_like(inner) * (inner - build.conj(inner)) / 2
+    spin = identity_like(inner) * (inner - prims.conj(inner)) / 2
     du = u @ (gaps * (right + adjoint(right))) + (moved + u @ (spin - inner)) * _reciprocal(
         by_column
     )
@@ -100,7 +108,7 @@ def _svd(op: ops.Svd, xs: Values, ys: Values, ts: Values) -> Tangents:
 def _solve(op: ops.LuSolve, xs: Values, ys: Values, ts: Tangents) -> Tangents:
     da, db = ts[0], ts[3]
     if da is not None:
-        shift = (build.matrix_transpose(da) if op.transpose else da) @ ys[0]
+        shift = (prims.matrix_transpose(da) if op.transpose else da) @ ys[0]
         db = -shift if db is None else db - shift
     return [db and emit(op, *xs[:3], db)]
 
@@ -109,7 +117,7 @@ def _solve(op: ops.LuSolve, xs: Values, ys: Values, ts: Tangents) -> Tangents:
 def _solve_back(op: ops.LuSolve, xs: Values, ys: Values, cts: Values, wanted: Flags) -> Tangents:
     for_b = emit(ops.LuSolve(not op.transpose), *xs[:3], cts[0])
     left, right = (ys[0], for_b) if op.transpose else (for_b, ys[0])
-    return [-(left @ build.matrix_transpose(right)) if wanted[0] else None, None, None, for_b]
+    return [-(left @ prims.matrix_transpose(right)) if wanted[0] else None, None, None, for_b]
 
 
 @TANGENTS.rule(ops.LuDeterminant)
@@ -117,10 +125,10 @@ def _determinant(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
     """The cofactors are det(a) a⁻ᵀ. They are continuous, so a zero pivot may be taken as tiny."""
     a, lu, order, odd = xs
     tiny = like(epsilon(lu) * largest_magnitude(lu, [-2, -1]), lu)
-    lu = select(build.eye(a.shape[-2], a.shape[-1], dtypes.bool_) & build.equal(lu, 0), tiny, lu)
+    lu = select(prims.eye(a.shape[-2], a.shape[-1], dtypes.bool_) & prims.equal(lu, 0), tiny, lu)
     inverse = emit(ops.LuSolve(transpose=True), a, lu, order, identity_like(a))
     cofactors = emit(op, a, lu, order, odd)[..., None, None] * inverse
-    return [build.reduce_sum(cofactors * ts[0], [-2, -1])]
+    return [prims.reduce_sum(cofactors * ts[0], [-2, -1])]
 
 
 @TANGENTS.rule(ops.PseudoInverse)

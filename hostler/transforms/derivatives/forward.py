@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from hostler.ir import dtypes, regions
+from hostler.errors import TraceError
+from hostler.ir import dtypes
 from hostler.ir.builder import closed_graph, copy_node, emit, interpret
-from hostler.ir.errors import TraceError
+from hostler.ir.emit import regions
 from hostler.ir.graph import Graph, Node, Value
 from hostler.ir.table import Rule
 from hostler.transforms.dependence import HAS_DERIVATIVE, Flags, flagged, unflagged

@@ -6,10 +6,10 @@ import functools
 import math
 from collections.abc import Callable
 
-from hostler.ir import build, ops, regions
+from hostler.ir import ops
 from hostler.ir.builder import closed_graph, emit, emit_all
+from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Graph, Value
-from hostler.transforms.activations import GATES, GELU_CUBIC, GELU_SCALE, gelu_tanh_core, widened
 from hostler.transforms.decompose.attention import attend, attend_backward
 from hostler.transforms.decompose.linear import product_of
 from hostler.transforms.dependence import Flags
@@ -26,10 +26,17 @@ from hostler.transforms.derivatives.tables import (
     accumulate,
     present,
 )
+from hostler.transforms.expand.activations import (
+    GATES,
+    GELU_CUBIC,
+    GELU_SCALE,
+    gelu_tanh_core,
+    widened,
+)
 
 
 def _gelu_slope(x: Value) -> Value:
-    return GATES[ops.Gelu](x) + x * build.exp(-0.5 * (x * x)) * (2 * math.pi) ** -0.5
+    return GATES[ops.Gelu](x) + x * prims.exp(-0.5 * (x * x)) * (2 * math.pi) ** -0.5
 
 
 def _gelu_tanh_slope(x: Value) -> Value:
@@ -44,11 +51,11 @@ def _silu_slope(x: Value) -> Value:
 
 
 def _times(slope: Callable[[Value], Value]) -> tuple[Callable[..., Value]]:
-    return (lambda t, y, x: build.convert(widened(t) * slope(widened(x)), x.dtype),)
+    return (lambda t, y, x: prims.convert(widened(t) * slope(widened(x)), x.dtype),)
 
 
 PARTIALS.update({
-    ops.Relu: (lambda t, y, x: build.select(y > 0, t, 0),),
+    ops.Relu: (lambda t, y, x: prims.select(y > 0, t, 0),),
     ops.Gelu: _times(_gelu_slope),
     ops.GeluTanh: _times(_gelu_tanh_slope),
     ops.Silu: _times(_silu_slope),
@@ -61,8 +68,8 @@ def _softmax(op: ops.Softmax, xs: Values, ys: Values, ts: Values, *wanted: Flags
     """The Jacobian is symmetric, so one rule serves both modes."""
     p = widened(ys[0])
     weighted = p * widened(ts[0])
-    mean = build.spread(build.reduce_sum(weighted, op.axes), p.shape, op.axes)
-    return [build.convert(weighted - p * mean, xs[0].dtype)]
+    mean = prims.spread(prims.reduce_sum(weighted, op.axes), p.shape, op.axes)
+    return [prims.convert(weighted - p * mean, xs[0].dtype)]
 
 
 def _probabilities(x: Value, axes: ops.Axes) -> Value:
@@ -71,15 +78,15 @@ def _probabilities(x: Value, axes: ops.Axes) -> Value:
 
 @TANGENTS.rule(ops.LogSumExp)
 def _log_sum_exp(op: ops.LogSumExp, xs: Values, ys: Values, ts: Values) -> Tangents:
-    mean = build.reduce_sum(_probabilities(xs[0], op.axes) * widened(ts[0]), op.axes)
-    return [build.convert(mean, xs[0].dtype)]
+    mean = prims.reduce_sum(_probabilities(xs[0], op.axes) * widened(ts[0]), op.axes)
+    return [prims.convert(mean, xs[0].dtype)]
 
 
 @TANGENTS.rule(ops.LogSoftmax)
 def _log_softmax(op: ops.LogSoftmax, xs: Values, ys: Values, ts: Values) -> Tangents:
     t = widened(ts[0])
-    mean = build.reduce_sum(_probabilities(xs[0], op.axes) * t, op.axes)
-    return [build.convert(t - build.spread(mean, t.shape, op.axes), xs[0].dtype)]
+    mean = prims.reduce_sum(_probabilities(xs[0], op.axes) * t, op.axes)
+    return [prims.convert(t - prims.spread(mean, t.shape, op.axes), xs[0].dtype)]
 
 
 @TANGENTS.rule(ops.CrossEntropy)
@@ -87,9 +94,9 @@ def _cross_entropy(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
     """A comparison marks the label, so the gradient is one elementwise pass with no scatter."""
     logits, labels = xs
     p = _probabilities(logits, (labels.rank,))
-    hit = build.equal(build.iota(p.shape, -1, labels.dtype), build.spread(labels, p.shape, -1))
-    slope = p - build.convert(hit, p.dtype)
-    return [build.convert(build.reduce_sum(slope * widened(ts[0]), -1), logits.dtype)]
+    hit = prims.equal(prims.iota(p.shape, -1, labels.dtype), prims.spread(labels, p.shape, -1))
+    slope = p - prims.convert(hit, p.dtype)
+    return [prims.convert(prims.reduce_sum(slope * widened(ts[0]), -1), logits.dtype)]
 
 
 @EQUIVALENTS.rule(ops.Linear)
@@ -105,7 +112,7 @@ def _linear(op: ops.Linear, xs: Values, ys: Values, ts: Tangents) -> Tangents:
     (x, w, *_), (dx, dw, *db) = xs, ts
     product = product_of(op, x)
     terms = [dx and emit(product, dx, w), dw and emit(product, x, dw)]
-    terms += [t and build.broadcast_to(t, ys[0].shape) for t in db]
+    terms += [t and prims.broadcast_to(t, ys[0].shape) for t in db]
     return [functools.reduce(accumulate, terms)]
 
 
@@ -115,7 +122,7 @@ def _linear_back(op: ops.Linear, xs: Values, ys: Values, cts: Values, wanted: Fl
 
     def cotangent(index: int) -> Value:
         if index == 2:
-            return build.reduce_sum(ct, range(ct.rank - 1))
+            return prims.reduce_sum(ct, range(ct.rank - 1))
         return BILINEAR[ops.DotGeneral](product, ct, xs[:2], index)
 
     return [cotangent(index) if want else None for index, want in enumerate(wanted)]

@@ -6,8 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hostler.ir import build, dtypes, ops, regions
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import Builder, closed_graph, copy_node, current, interpret
+from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Graph, Node, Value
 from hostler.transforms.dead_code import keep_inputs, prune, remove_dead_code
 from hostler.transforms.dependence import HAS_DERIVATIVE, Flags, both, feeding, flagged, unflagged
@@ -85,14 +86,14 @@ def _keep_zeros(node: Node, cotangent: Value | None, parts: Tangents) -> Tangent
     """Where a mask has made the cotangent zero, a NaN that the partial derivative made is zero."""
     op = node.op
     factors = node.operands if isinstance(op, ops.Mul) else node.operands[1:]
-    constant = any(build.splat_of(x) is not None for x in factors)
+    constant = any(prims.splat_of(x) is not None for x in factors)
     harmless = isinstance(op, (ops.Add, ops.Sub, ops.Neg, *_MASKING)) or (
         constant and isinstance(op, ops.Mul | ops.Div)
     )
     if cotangent is None or harmless or tables.LINEAR.find(type(op)):
         return parts
-    zero = build.equal(cotangent, 0)
-    return [part and build.select(zero & build.is_nan(part), 0, part) for part in parts]
+    zero = prims.equal(cotangent, 0)
+    return [part and prims.select(zero & prims.is_nan(part), 0, part) for part in parts]
 
 
 def _record(node: Node, xs: Values, wanted: Flags, given: Flags) -> tuple[Values, Pullback]:
@@ -138,7 +139,7 @@ def transposed(
         reached.extend(both(present(results), present(cotangents)))
         return [result for result in flagged(results, reached) if result]
 
-    zeros = [build.zeros(x.type) for x in flagged(like, wanted)]
+    zeros = [prims.zeros(x.type) for x in flagged(like, wanted)]
     graph = closed_graph(apply, regions.types_of([*fixed, *zeros]))
     active = [False] * len(fixed) + [True] * len(zeros)
     _, pullback = linearize(graph, [*fixed, *zeros], active, [True] * len(graph.outputs))

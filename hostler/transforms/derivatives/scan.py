@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from hostler.ir import build, ops, regions
+from hostler.ir import ops
 from hostler.ir.builder import inline
+from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Value
 from hostler.transforms import loops
 from hostler.transforms.dependence import (
@@ -55,8 +56,8 @@ def _forward(op: ops.Scan, operands: Values, ts: Tangents) -> tuple[Values, Tang
 
 def _carries_before(op: ops.Scan, first: Value, after: Value) -> Value:
     if op.reverse:
-        return build.concat([after, first[None]], 0)[1:]
-    return build.concat([first[None], after], 0)[: op.length]
+        return prims.concat([after, first[None]], 0)[1:]
+    return prims.concat([first[None], after], 0)[: op.length]
 
 
 @REVERSE.rule(ops.Scan)

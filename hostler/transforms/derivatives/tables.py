@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from hostler.ir import build, dtypes, ops
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
 from hostler.ir.table import RuleTable
 
@@ -36,7 +37,7 @@ REVERSE = RuleTable()
 
 
 def or_zeros(tangents: Sequence[Value | None], like: Sequence[Value]) -> Values:
-    return [t or build.zeros(x.type) for t, x in zip(tangents, like, strict=True)]
+    return [t or prims.zeros(x.type) for t, x in zip(tangents, like, strict=True)]
 
 
 def present(tangents: Sequence[Value | None]) -> tuple[bool, ...]:
@@ -45,11 +46,11 @@ def present(tangents: Sequence[Value | None]) -> tuple[bool, ...]:
 
 def empty_sums(like: Sequence[Value]) -> Values:
     """Zeros for a loop to add cotangents to. In bfloat16, a sum of ones would stop at 256."""
-    return [build.full(x.shape, 0, dtypes.accumulator(x.dtype)) for x in like]
+    return [prims.full(x.shape, 0, dtypes.accumulator(x.dtype)) for x in like]
 
 
 def finished_sums(sums: Sequence[Value], like: Sequence[Value]) -> Values:
-    return [build.convert(total, x.dtype) for total, x in zip(sums, like, strict=True)]
+    return [prims.convert(total, x.dtype) for total, x in zip(sums, like, strict=True)]
 
 
 def accumulate(total: Value | None, part: Value | None) -> Value | None:
@@ -59,11 +60,11 @@ def accumulate(total: Value | None, part: Value | None) -> Value | None:
     node = part.node
     if node and isinstance(node.op, ops.DynamicUpdate | ops.Scatter):
         target, update, *starts = node.operands
-        if build.splat_of(target) == 0:
-            update = build.convert(update, total.dtype)
+        if prims.splat_of(target) == 0:
+            update = prims.convert(update, total.dtype)
             if isinstance(node.op, ops.DynamicUpdate):
-                window = build.dynamic_slice(total, starts, update.shape)
-                return build.dynamic_update(total, window + update, starts)
+                window = prims.dynamic_slice(total, starts, update.shape)
+                return prims.dynamic_update(total, window + update, starts)
             if node.op.combine == "add":
                 return emit(node.op, total, update, *starts)
-    return total + build.convert(part, total.dtype)
+    return total + prims.convert(part, total.dtype)

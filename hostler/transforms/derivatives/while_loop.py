@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from hostler.ir import build, dtypes, ops, regions
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import inline
+from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Value
 from hostler.transforms.dependence import (
     HAS_DERIVATIVE,
@@ -77,10 +78,10 @@ def coverage(slots: int) -> np.ndarray[Any, Any]:
 
 def _next_stride(table: Value, steps: Value, slots: Value) -> Value:
     """How far on the next checkpoint goes, with `steps` to reverse from one that fills a slot."""
-    own, fewer = build.get_row(table, slots), build.get_row(table, slots - 1)
-    column = build.reduce_sum(build.convert(own[:-1] < steps, dtypes.int32))
-    stride = build.maximum(build.get_row(own, column - 2), steps - build.get_row(fewer, column))
-    return build.clamp(stride, 1, steps - 1)
+    own, fewer = prims.get_row(table, slots), prims.get_row(table, slots - 1)
+    column = prims.reduce_sum(prims.convert(own[:-1] < steps, dtypes.int32))
+    stride = prims.maximum(prims.get_row(own, column - 2), steps - prims.get_row(fewer, column))
+    return prims.clamp(stride, 1, steps - 1)
 
 
 @REVERSE.rule(ops.While)
@@ -89,7 +90,7 @@ def _reverse(op: ops.While, xs: Values, wanted: Flags, given: Flags) -> tuple[Va
     active = both(HAS_DERIVATIVE.loop_operands(op, wanted), feeding_loop(op, given))
     carried, carried_count = active[:count], sum(active[:count])
     first, captures, body = xs[:count], xs[count:], without_effects(op.body)
-    zero = build.constant(0, dtypes.int32)
+    zero = prims.constant(0, dtypes.int32)
     trips, *ys = regions.while_loop(
         lambda _, *carry: inline(op.condition, [*carry, *captures])[0],
         lambda done, *carry: [done + 1, *inline(op.body, [*carry, *captures])],
@@ -101,7 +102,7 @@ def _reverse(op: ops.While, xs: Values, wanted: Flags, given: Flags) -> tuple[Va
         return inline(body, [*carry, *captures])
 
     def pullback(cts: Tangents) -> Tangents:
-        table = build.constant(coverage(slots), dtypes.int32)
+        table = prims.constant(coverage(slots), dtypes.int32)
 
         def undo_step(left: Value, top: Value, *rest: Value) -> Values:
             """Reverses step `left - 1`. The stack holds steps' numbers and their first carries."""
@@ -111,11 +112,11 @@ def _reverse(op: ops.While, xs: Values, wanted: Flags, given: Flags) -> tuple[Va
                 stride = _next_stride(table, left - at, slots - top)
                 entry = [at + stride, *regions.for_loop(0, stride, replay, held[:count])]
                 pushed = [
-                    build.set_row(s, top + 1, x) for s, x in zip(held[count:], entry, strict=True)
+                    prims.set_row(s, top + 1, x) for s, x in zip(held[count:], entry, strict=True)
                 ]
                 return [top + 1, *entry, *pushed]
 
-            nearest = [build.get_row(column, top) for column in stack]
+            nearest = [prims.get_row(column, top) for column in stack]
             top, _, *held = regions.while_loop(
                 lambda _, at, *__: at < left - 1, push_next, [top, *nearest, *stack], slots
             )
@@ -126,7 +127,7 @@ def _reverse(op: ops.While, xs: Values, wanted: Flags, given: Flags) -> tuple[Va
             return [left - 1, top - 1, *held[count:], *moved, *filter(None, sums)]
 
         # One row more than the slots: the carry that is about to be reversed passes through it.
-        stack = [build.spread(x, (slots + 1, *x.shape), 0) for x in (zero, *first)]
+        stack = [prims.spread(x, (slots + 1, *x.shape), 0) for x in (zero, *first)]
         totals = or_zeros(flagged(cts, carried), flagged(ys, carried))
         summed = flagged(captures, active[count:])
         totals += empty_sums(summed)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from hostler.ir import build, dtypes, ops
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit
+from hostler.ir.emit import prims
 from hostler.ir.graph import Value
-from hostler.transforms import windows
 from hostler.transforms.derivatives.tables import BILINEAR, LINEAR, TANGENTS, Tangents, Values
+from hostler.transforms.expand import windows
 
 
 @BILINEAR.rule(ops.Conv)
@@ -20,7 +21,7 @@ def _pool_sum(op: ops.PoolSum, ct: Value, xs: Values, index: int) -> Value:
     (x,), count = xs, len(op.axes)
     if windows.is_tiling(op):
         tiles = windows.Tiles(op, x)
-        spread = build.spread(ct, tiles.shape, tiles.inner)
+        spread = prims.spread(ct, tiles.shape, tiles.inner)
         for axis in op.axes:
             spread = windows.merge_axes(spread, axis)
         ends = tuple((0, x.shape[axis] - spread.shape[axis]) for axis in op.axes)
@@ -43,13 +44,13 @@ def _pool_max(op: ops.PoolMax, xs: Values, ys: Values, ts: Values) -> Tangents:
     (x,), (y,), (t,) = xs, ys, ts
     if windows.is_tiling(op):
         tiles = windows.Tiles(op, x)
-        chosen = build.select(tiles.first_maximum(x, y), tiles.of(t), 0)
-        return [build.reduce_sum(chosen, tiles.inner)]
+        chosen = prims.select(tiles.first_maximum(x, y), tiles.of(t), 0)
+        return [prims.reduce_sum(chosen, tiles.inner)]
     flat = emit(ops.PoolArgmax(**op.attributes), x)
     # A window that holds only padding has no element to name.
     found = flat < dtypes.finite_range(flat.dtype)[1]
-    indices = [build.iota(y.shape, axis) for axis in range(y.rank)]
+    indices = [prims.iota(y.shape, axis) for axis in range(y.rank)]
     for axis in op.axes[:0:-1]:
-        indices[axis], flat = build.rem(flat, x.shape[axis]), flat / x.shape[axis]
+        indices[axis], flat = prims.rem(flat, x.shape[axis]), flat / x.shape[axis]
     indices[op.axes[0]] = flat
-    return [build.select(found, build.take(t, range(t.rank), indices), 0)]
+    return [prims.select(found, prims.take(t, range(t.rank), indices), 0)]

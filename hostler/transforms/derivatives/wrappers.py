@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from hostler.errors import TraceError
 from hostler.ir import ops
 from hostler.ir.builder import emit_all, inline
-from hostler.ir.errors import TraceError
 from hostler.transforms.dependence import HAS_DERIVATIVE, Flags, flagged, unflagged
 from hostler.transforms.derivatives.forward import forward_graph
 from hostler.transforms.derivatives.reverse import inexact, linearize, split, transposed

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import ml_dtypes
 
-from hostler.ir import build, dtypes, ops
+from hostler.ir import dtypes, ops
+from hostler.ir.emit import prims
 from hostler.ir.graph import Node, Value
-from hostler.transforms.activations import GELU_CUBIC, GELU_SCALE
+from hostler.transforms.expand.activations import GELU_CUBIC, GELU_SCALE
 
 # The coefficient of x**i * gate**j, by (i, j). The gate is the formula's one tanh, erf or logistic.
 Polynomial = dict[tuple[int, int], float]
@@ -45,7 +46,7 @@ def find_activation(node: Node) -> Found | None:
     if isinstance(op, ops.Activation):
         return Found(op.name, node.operands[0], set())
     if isinstance(op, ops.Max):
-        others = [x for x in node.operands if build.splat_of(x) != 0]
+        others = [x for x in node.operands if prims.splat_of(x) != 0]
         return Found("relu", others[0], set()) if len(others) == 1 else None
     if isinstance(op, ops.Call):
         body = op.body
@@ -71,9 +72,9 @@ def _number(x: Value) -> float | None:
             break
         source = source.node.operands[0]
     if source.node and isinstance(source.node.op, ops.Sqrt):
-        inner = build.splat_of(source.node.operands[0])
+        inner = prims.splat_of(source.node.operands[0])
         return math.sqrt(inner) if inner is not None and inner >= 0 else None
-    known = build.splat_of(source)
+    known = prims.splat_of(source)
     return None if known is None else float(known)
 
 

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from functools import reduce
 from operator import and_
 
-from hostler.ir import build, dims, dtypes, ops
+from hostler.ir import dims, dtypes, ops
 from hostler.ir.builder import emit_all
+from hostler.ir.emit import prims
 from hostler.ir.graph import Node, Value
-from hostler.transforms.activations import widened
+from hostler.transforms.expand.activations import widened
 from hostler.transforms.patterns.core import PATTERNS, Match, Pattern
 from hostler.transforms.patterns.views import UNIT, Labelled, arranged, behind_views, halves_of
 
@@ -57,7 +58,7 @@ class _Reader:
                 break
             self._go(node.operands[0])
             if isinstance(node.op, ops.Transpose):
-                order = build.inverse_permutation(node.op.permutation)
+                order = prims.inverse_permutation(node.op.permutation)
                 self.at = self.at._replace(labels="".join(self.at.labels[axis] for axis in order))
         return node
 
@@ -197,17 +198,17 @@ def _match(reader: _Reader, qkv: list[Labelled], product: Node, result: str) -> 
         required, masks = given[: 3 + len(biases)], given[3 + len(biases) :]
         masks = [~x if hides else x for x, (_, hides) in zip(masks, reader.masks, strict=True)]
         out, lse = emit_all(op, *required, *([reduce(and_, masks)] if masks else []))
-        lse = arranged(build.stop_gradient(lse), "bhs", "bshd")
+        lse = arranged(prims.stop_gradient(lse), "bhs", "bshd")
         # `Attention` gives zeros to a query that sees no key, which only `Softmax` does too.
         if reader.fills - {-math.inf}:
             if masks:
                 v = widened(required[2])
-                count = build.constant(dims.max_size(v.shape[1], 1), v.dtype)
-                mean = build.convert(build.reduce_sum(v, 1, keepdims=True) / count, out.dtype)
-                out = build.select(build.equal(lse, -math.inf), mean, out)
+                count = prims.constant(dims.max_size(v.shape[1], 1), v.dtype)
+                mean = prims.convert(prims.reduce_sum(v, 1, keepdims=True) / count, out.dtype)
+                out = prims.select(prims.equal(lse, -math.inf), mean, out)
         elif reader.is_written_out:
-            one = build.constant(1, out.dtype)
-            out = out * build.select(build.is_finite(lse), one, math.nan)
+            one = prims.constant(1, out.dtype)
+            out = out * prims.select(prims.is_finite(lse), one, math.nan)
         return [arranged(out, "bshd", result)]
 
     return Match([x.value for x in operands], {*reader.inner, product}, attend)

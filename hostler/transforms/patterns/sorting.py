@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from hostler.ir import build, dtypes, ops, ordering
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import closed_graph, emit_all
+from hostler.ir.emit import ordering, prims
 from hostler.ir.graph import Node, Value
 from hostler.transforms.patterns.core import PATTERNS, Match, Pattern
 
@@ -65,9 +66,9 @@ def _mirrored(x: Value) -> Value:
     """Floats in the opposite order. Negating would leave NaN the largest, so all move up one."""
     key = ordering.order_key(x)
     infinity = int(np.array(np.inf, x.dtype).view(key.dtype))
-    place = build.select(build.is_nan(x), -infinity, 1 - key)
+    place = prims.select(prims.is_nan(x), -infinity, 1 - key)
     sign = dtypes.finite_range(key.dtype)[0]
-    return build.bitcast(build.select(place < 0, -place | sign, place), x.dtype)
+    return prims.bitcast(prims.select(place < 0, -place | sign, place), x.dtype)
 
 
 def _find_top_k(node: Node) -> Match | None:
@@ -95,16 +96,16 @@ def _find_top_k(node: Node) -> Match | None:
     backwards = takes_end != bool(flip)
 
     def top_k(x: Value, rider: Value) -> list[Value]:
-        x = build.stop_gradient(build.move_axis(x, axis, -1))
-        x = build.reverse(x, -1) if backwards else x
+        x = prims.stop_gradient(prims.move_axis(x, axis, -1))
+        x = prims.reverse(x, -1) if backwards else x
         indices = emit_all(ops.TopK(k), x if descending != backwards else _mirrored(x))[1]
         indices = (size - 1) - indices if backwards else indices
-        indices = build.move_axis(build.reverse(indices, -1) if takes_end else indices, -1, axis)
+        indices = prims.move_axis(prims.reverse(indices, -1) if takes_end else indices, -1, axis)
         skipped = size - k if takes_end else 0
-        starts = build.replaced(window.starts, axis, start - skipped)
-        stops = build.replaced(window.stops, axis, stop - skipped)
-        taken = build.take_along(rider, indices, axis)
-        return [build.slice_all(taken, starts, stops, window.steps)]
+        starts = prims.replaced(window.starts, axis, start - skipped)
+        stops = prims.replaced(window.stops, axis, stop - skipped)
+        taken = prims.take_along(rider, indices, axis)
+        return [prims.slice_all(taken, starts, stops, window.steps)]
 
     rider = sort.operands[sort.results.index(source)]
     return Match([x, rider], [sort, *filter(None, [flip])], top_k)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hostler.ir import build, dtypes, ops
+from hostler.ir import dtypes, ops
+from hostler.ir.emit import prims
 from hostler.ir.graph import Node, Value
 
 # A letter for each axis, as in einsum. An axis of size 1 may have `UNIT` for its letter.
@@ -26,7 +27,7 @@ def _operand_labels(node: Node, labels: Labels) -> Labels | None:
     if isinstance(op, ops.StopGradient):
         return labels
     if isinstance(op, ops.Transpose):
-        return "".join(labels[axis] for axis in build.inverse_permutation(op.permutation))
+        return "".join(labels[axis] for axis in prims.inverse_permutation(op.permutation))
     if isinstance(op, ops.Broadcast):
         pairs = zip(op.axes, node.operands[0].shape, strict=True)
         return "".join(UNIT if size == 1 else labels[axis] for axis, size in pairs)
@@ -51,10 +52,10 @@ def behind_views(x: Labelled, passed: list[Node] | None = None) -> Labelled:
 
 def arranged(x: Value, labels: Labels, wanted: Labels) -> Value:
     """x with its axes in the wanted order. An axis that only one side has is of size 1."""
-    x = build.squeeze(x, [axis for axis, label in enumerate(labels) if label not in wanted])
+    x = prims.squeeze(x, [axis for axis, label in enumerate(labels) if label not in wanted])
     kept = [label for label in labels if label in wanted]
-    x = build.transpose(x, [kept.index(label) for label in wanted if label in kept])
-    return build.expand_dims(x, [axis for axis, label in enumerate(wanted) if label not in kept])
+    x = prims.transpose(x, [kept.index(label) for label in wanted if label in kept])
+    return prims.expand_dims(x, [axis for axis, label in enumerate(wanted) if label not in kept])
 
 
 class Halves(NamedTuple):
@@ -112,7 +113,7 @@ def _read(x: Labelled, depth: int) -> Halves | _Plane | None:
     value, labels = behind_views(x)
     if value.node is None or not depth or value.dtype in dtypes.COMPLEX:
         return None
-    if (number := build.splat_of(value)) is not None:
+    if (number := prims.splat_of(value)) is not None:
         return Halves(number, number)
     op, operands = value.node.op, value.node.operands
     # Narrower and unsigned integers might wrap around.

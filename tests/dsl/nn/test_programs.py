@@ -7,7 +7,7 @@ import hostler as hl
 from hostler import nn
 from hostler.ir import ops
 from hostler.transforms import patterns
-from hostler.transforms.expand import prepare
+from hostler.transforms.pipeline import prepare
 from hostler.transforms.simplify import simplify
 
 

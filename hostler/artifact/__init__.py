@@ -1,0 +1,1 @@
+"""The files: bundles, signatures, safetensors, StableHLO versions, and reading them safely."""

@@ -1,0 +1,1 @@
+"""The helpers that rules, decompositions and the array library add nodes with."""

@@ -1,0 +1,65 @@
+"""Linear algebra on stacks of matrices, as `hl.linalg`: the array API's extension, and more."""
+
+from hostler.dsl.linalg.factorizations import (
+    cholesky,
+    eig,
+    eigh,
+    eigvals,
+    eigvalsh,
+    qr,
+    svd,
+    svdvals,
+)
+from hostler.dsl.linalg.norms import (
+    cond,
+    diagonal,
+    matrix_norm,
+    matrix_rank,
+    norm,
+    trace,
+    vector_norm,
+)
+from hostler.dsl.linalg.solving import (
+    det,
+    inv,
+    lstsq,
+    matrix_power,
+    pinv,
+    slogdet,
+    solve,
+    solve_triangular,
+)
+from hostler.dsl.numpy.manipulation import matrix_transpose
+from hostler.dsl.numpy.products import cross, matmul, outer, tensordot, vecdot
+
+__all__ = [
+    "cholesky",
+    "cond",
+    "cross",
+    "det",
+    "diagonal",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "inv",
+    "lstsq",
+    "matmul",
+    "matrix_norm",
+    "matrix_power",
+    "matrix_rank",
+    "matrix_transpose",
+    "norm",
+    "outer",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "solve_triangular",
+    "svd",
+    "svdvals",
+    "tensordot",
+    "trace",
+    "vecdot",
+    "vector_norm",
+]

@@ -1,0 +1,113 @@
+"""Finds the sites of a module, and replaces each that has a kernel by a call of that kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hostler.compiler import mlir, mlir_types, modules
+from hostler.compiler.lowering import lower
+from hostler.compiler.mlir import func, ir
+from hostler.ir.builder import closed_graph
+from hostler.ir.graph import Value
+from hostler.runtime.devices import Device
+from hostler.specialize.kernels import (
+    attention,  # noqa: F401
+    linalg,  # noqa: F401
+    matmul,  # noqa: F401
+    selection,  # noqa: F401
+)
+from hostler.specialize.kernels.effects import HostEffects
+from hostler.specialize.kernels.table import KERNELS, Choice, Site
+
+_SITES = ("stablehlo.composite", "stablehlo.cholesky", "stablehlo.triangular_solve")
+
+
+def _plain(attribute: Any) -> Any:
+    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.StringAttr):
+        return attribute.value
+    if isinstance(attribute, ir.ArrayAttr):
+        return tuple(map(_plain, attribute))
+    if isinstance(attribute, ir.DictAttr):
+        return {named.name: _plain(named.attr) for named in attribute}
+    return str(attribute)
+
+
+def _site(op: Any, device: Device) -> Site | None:
+    try:
+        operands, results = (
+            tuple(mlir_types.read_type(x.type, "n") for x in values)
+            for values in (op.operands, op.results)
+        )
+    except mlir_types.Unsupported:
+        return None
+    held = {name: _plain(attribute) for name, attribute in mlir.attributes(op).items()}
+    if op.name != "stablehlo.composite":
+        return Site(op.name, 1, held, operands, results, device)
+    options = held.get("composite_attributes", {})
+    return Site(held["name"], held.get("version", 0), options, operands, results, device)
+
+
+class Swapper:
+    """`forbidden` is a reason to keep every vendor kernel out. Prints and checks still run."""
+
+    def __init__(self, module: mlir.Module, device: Device, forbidden: str | None) -> None:
+        self.choices: list[Choice] = []
+        self.effects = HostEffects()
+        self._module, self._device, self._forbidden = module, device, forbidden
+        self._functions = modules.functions(module)
+        self._built: dict[str, str] = {}
+
+    def run(self) -> None:
+        """Goes down from `main`, so a decomposition is entered only if it is going to run."""
+        pending, seen = ["main"], {"main"}
+        while pending:
+            for op in list(modules.operations(self._functions[pending.pop()])):
+                name = op.name
+                if (name in _SITES and self._swap(op)) or name not in modules.CALLEE:
+                    continue
+                if (callee := modules.text_of(op, modules.CALLEE[name])) not in seen:
+                    seen.add(callee)
+                    pending.append(callee)
+        mlir.run_passes(self._module, ["symbol-dce"])
+
+    def _swap(self, op: Any) -> bool:
+        site = _site(op, self._device)
+        if site is None:
+            return False
+        key = repr(site)
+        if self.effects.serves(site):
+            self._call(op, key, site, self.effects.build)
+            return True
+        refusals = []
+        for kernel in KERNELS.get(site.name, ()):
+            if kernel.platform != self._device.platform:
+                continue
+            outdated = site.version != kernel.version and f"it is for version {kernel.version}"
+            if refusal := self._forbidden or outdated or kernel.refusal(site):
+                refusals.append(f"{kernel.title}: {refusal}")
+                continue
+            self.choices.append(Choice(site.name, site.operands, kernel.title))
+            self._call(op, key, site, kernel.build)
+            return True
+        reason = (
+            "; ".join(refusals) or f"no kernel is better on the {self._device.platform.upper()}"
+        )
+        self.choices.append(Choice(site.name, site.operands, None, reason))
+        return False
+
+    def _call(self, op: Any, key: str, site: Site, build: Callable[..., Sequence[Value]]) -> None:
+        if key not in self._built:
+            graph = closed_graph(functools.partial(build, site), site.operands)
+            assert graph.output_types == site.results, (
+                f"{site.name} has other results than its kernel"
+            )
+            function = modules.link(self._module, lower(graph, locations=False), "kernel")
+            modules.set_text(function, "sym_visibility", "private")
+            self._built[key] = modules.text_of(function, "sym_name")
+        with ir.InsertionPoint(op), op.location:
+            call = func.CallOp([y.type for y in op.results], self._built[key], list(op.operands))
+        for old, new in zip(op.results, call.results, strict=True):
+            old.replace_all_uses_with(new)
+        op.erase()

@@ -1,0 +1,1 @@
+"""From Python to a graph: the tracer, eager calls, `jit`, `export`, `grad`, `vmap` and loops."""

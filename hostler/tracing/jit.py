@@ -1,0 +1,260 @@
+"""`jit`: a function that is traced and compiled once for each signature."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+import types
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+from hostler.dsl.sharding import with_sharding_constraint
+from hostler.errors import ArgumentError, Error, TraceError, user_facing
+from hostler.ir import ops
+from hostler.ir.builder import state
+from hostler.ir.graph import Graph
+from hostler.runtime import placement, trees
+from hostler.runtime.array import Array
+from hostler.runtime.conversion import Parameter, Weak, is_array_like
+from hostler.runtime.devices import DeviceLike
+from hostler.runtime.dispatch import Launcher, describe_argument, launcher_for, parameter_for
+from hostler.runtime.placement import RequestedSharding
+from hostler.runtime.sharding import Mesh, PlaceLike, check_target
+from hostler.specialize.core import Options
+from hostler.tracing import tracer, values
+from hostler.tracing.eager import freeze
+from hostler.tracing.program import as_function
+from hostler.tracing.tracer import Traced
+
+if TYPE_CHECKING:
+    from hostler.runtime.explain import Explanation
+
+Numbers = int | Sequence[int]
+Names = str | Sequence[str]
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, tuple | list | set | frozenset | range) else [given]
+
+
+class _Selection:
+    """Some of a function's parameters, whether a call passes them by position or by name."""
+
+    def __init__(self, function: Callable[..., Any], numbers: Numbers, names: Names) -> None:
+        self.numbers = {values.to_int(n, "the number of an argument") for n in _listed(numbers)}
+        self.names = set(map(str, _listed(names)))
+        declared = tracer.positional_names(function) if self else []
+        for number in self.numbers:
+            if not tracer.takes_position(function, number if number >= 0 else ~number):
+                name = tracer.function_name(function)
+                raise ArgumentError(f"{name} has no parameter number {number}")
+        for number, name in enumerate(declared):
+            if name in self.names or not self.numbers.isdisjoint({number, number - len(declared)}):
+                self.numbers = (self.numbers - {number - len(declared)}) | {number}
+                self.names.add(name)
+        if unknown := sorted(
+            n for n in self.names if not tracer.takes_keyword(function, n, declared)
+        ):
+            raise ArgumentError(f"{tracer.function_name(function)} has no parameter {unknown[0]!r}")
+
+    def __bool__(self) -> bool:
+        return bool(self.numbers or self.names)
+
+    def of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int | str, Any]:
+        """The selected arguments of a call, by position or name."""
+        by_position = {i: x for i, x in enumerate(args) if {i, i - len(args)} & self.numbers}
+        return by_position | {name: kwargs[name] for name in sorted(self.names & kwargs.keys())}  # type: ignore[operator]
+
+
+class _Call:
+    """The arguments of one call: the static ones, and the leaves of the others."""
+
+    def __init__(self, function: Jitted, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.static = function._static.of(args, kwargs)
+        self.args = tuple(None if index in self.static else x for index, x in enumerate(args))
+        self.kwargs = {name: x for name, x in kwargs.items() if name not in self.static}
+        self.leaves, self.structure = trees.flatten((self.args, self.kwargs))
+        self.key = (self.structure, freeze(self.static)) if function._static else self.structure
+        for index, leaf in enumerate(self.leaves):
+            if type(leaf) is not Array and (isinstance(leaf, str) or not is_array_like(leaf)):
+                name = tracer.leaf_names(function._function, self.args, self.kwargs)[index]
+                raise TraceError(
+                    f"the argument {name!r} is a {type(leaf).__name__}, which is not an array",
+                    "list it in static_argnames to trace once for each of its values",
+                )
+
+    def apply(self, function: Callable[..., Any], *leaves: Any) -> Any:
+        args, kwargs = self.structure.unflatten(leaves)
+        named = {name: x for name, x in self.static.items() if isinstance(name, str)}
+        return function(*[self.static.get(i, x) for i, x in enumerate(args)], **kwargs, **named)
+
+
+class Jitted:
+    """What `jit` returns. Call it as you would the function."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        static: _Selection,
+        donated: _Selection,
+        device: PlaceLike,
+        options: Options,
+        in_shardings: Any = None,
+        out_shardings: Any = None,
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._static, self._donated, self._device, self._options = static, donated, device, options
+        self._in_shardings, self._out_shardings = in_shardings, out_shardings
+        self._has_static = bool(static)
+        self._traces: dict[Hashable, Traced] = {}
+        self._launchers: dict[Hashable, Launcher] = {}
+        # For calls that hold no tree, whose structure is slow to compare.
+        self._by_places: dict[Hashable, Callable[[list[Any]], Any]] = {}
+        self._compiling = threading.RLock()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if state.builder is not None:
+                return self._add_call(_Call(self, args, kwargs))
+            if not self._has_static:
+                # The common call, with arrays that are on the device already, does only this.
+                places = tuple([x._placed if type(x) is Array else None for x in args])
+                if not kwargs and (run := self._by_places.get(places)):
+                    return run([x._data for x in args])
+                try:
+                    leaves, structure = trees.flatten_quickly((args, kwargs))
+                    launcher = self._launchers[structure, *[x._placed for x in leaves]]
+                except Exception:
+                    pass  # The long way finds out what else it is, and says what is wrong.
+                else:
+                    if not kwargs and None not in places:
+                        self._by_places[places] = launcher.__call__
+                    return launcher([x._data for x in leaves])
+            launcher, held = self._launcher(_Call(self, args, kwargs))
+            return launcher(held)
+        except Error as error:
+            error.without_our_frames()
+            raise
+
+    @user_facing
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """The kernels, fusions, FLOPs and memory of a call with these arguments. Nothing is run."""
+        from hostler.runtime.explain import explain
+
+        return explain(self._launcher(_Call(self, args, kwargs))[0].executable)
+
+    def _trace(self, call: _Call, parameters: Sequence[Parameter]) -> Traced:
+        key = (call.key, *parameters)
+        traced = self._traces.get(key)
+        if traced is None:
+            names = tracer.leaf_names(self._function, call.args, call.kwargs)
+            traced = tracer.trace(functools.partial(call.apply, self._function), parameters, names)
+            if traced.is_self_contained:
+                self._traces[key] = traced
+        return traced
+
+    def _add_call(self, call: _Call) -> Any:
+        arguments = [values.to_traced(leaf) for leaf in call.leaves]
+        if self._in_shardings is not None:
+            arguments = with_sharding_constraint(arguments, self._in_wishes(call))
+        traced = self._trace(call, [tracer.parameter_of(x) for x in arguments])
+        op = ops.Call(tracer.function_name(self._function), traced.graph)
+        results = traced.call(op, arguments)
+        if self._out_shardings is None:
+            return results
+        return with_sharding_constraint(results, self._out_shardings)
+
+    def _in_wishes(self, call: _Call) -> list[RequestedSharding]:
+        """`in_shardings` covers the positional arguments that are not static."""
+        if self._in_shardings is None:
+            return []
+        args = [x for index, x in enumerate(call.args) if index not in call.static]
+        wishes = placement.argument_shardings(self._in_shardings, args)
+        return wishes + [None] * (len(call.leaves) - len(wishes))
+
+    def _out_wishes(self, traced: Traced) -> list[RequestedSharding]:
+        if self._out_shardings is None:
+            return []
+        return placement.wishes(self._out_shardings, traced.result_tree, "out_shardings")
+
+    def _launcher(self, call: _Call) -> tuple[Launcher, list[Any]]:
+        described = [describe_argument(leaf) for leaf in call.leaves]
+        sources = [source for source, _ in described]
+        key = (call.key, *sources)
+        if key not in self._launchers:
+            with self._compiling:
+                if key not in self._launchers:
+                    traced = self._trace(call, [parameter_for(source) for source in sources])
+                    donated = [
+                        i for i in self._donated_leaves(call) if not isinstance(sources[i], Weak)
+                    ]
+                    options = dataclasses.replace(self._options, donated=tuple(donated))
+                    self._launchers[key] = launcher_for(
+                        traced,
+                        sources,
+                        self._device,
+                        options,
+                        self._in_wishes(call),
+                        self._out_wishes(traced),
+                    )
+        return self._launchers[key], [held for _, held in described]
+
+    def _donated_leaves(self, call: _Call) -> list[int]:
+        numbered = call.structure.unflatten(range(len(call.leaves)))
+        return sorted(trees.leaves(list(self._donated.of(*numbered).values())))
+
+
+@overload
+def jit(function: Callable[..., Any] | Graph, /, **options: Any) -> Jitted: ...
+@overload
+def jit(function: None = None, /, **options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(  # type: ignore[misc]
+    function: Callable[..., Any] | Graph | None = None,
+    /,
+    *,
+    static_argnums: Numbers | None = None,
+    static_argnames: Names | None = None,
+    donate_argnums: Numbers | None = None,
+    donate_argnames: Names | None = None,
+    device: DeviceLike = None,
+    kernels: str = "auto",
+    in_shardings: Any = None,
+    out_shardings: Any = None,
+    mesh: Mesh | None = None,
+) -> Any:
+    """Compiles a function, or a graph, once for each signature of shapes, dtypes and trees.
+
+    A call returns while the device still works, and its results stay there. Static arguments
+    are plain Python values, and each new value is a new trace. A donated argument lends its
+    memory to a result of the same type, and must not be used again. `kernels="portable"` runs
+    the program exactly as another StableHLO runtime would get it.
+
+    It runs on a mesh if an argument lies on one, a sharding names one, or `mesh` is given.
+    `in_shardings`, for the positional arguments that are not static, and `out_shardings` are tree
+    prefixes of `PartitionSpec` or `NamedSharding`. None takes an argument as it lies, and leaves a
+    result to the partitioner.
+
+    Called within another traced function, it becomes a named function that is lowered once, and
+    its shardings become constraints.
+    """
+    check_target(device, mesh)
+
+    def decorate(given: Callable[..., Any] | Graph) -> Jitted:
+        plain = as_function(given)
+        static, donated = (
+            _Selection(plain, () if numbers is None else numbers, names or ())
+            for numbers, names in (
+                (static_argnums, static_argnames),
+                (donate_argnums, donate_argnames),
+            )
+        )
+        return Jitted(
+            plain, static, donated, mesh or device, Options(kernels), in_shardings, out_shardings
+        )
+
+    return decorate if function is None else decorate(function)

@@ -1,0 +1,46 @@
+"""A loaded model, called within a traced function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from hostler.artifact.entries import fixed_entry, open_entry
+from hostler.artifact.signature import Entry
+from hostler.compiler import mlir
+from hostler.errors import ShapeError
+from hostler.ir import ops
+from hostler.ir.builder import emit_all
+from hostler.ir.graph import Value
+from hostler.ir.types import show_types
+from hostler.tracing import program, values
+
+
+def add_call(
+    name: str, entry: Entry, arguments: Sequence[Any], weights: Sequence[Any]
+) -> list[Value]:
+    """Adds the call to the current graph. The weights are captured, as any array is."""
+    signature = entry.signature
+    assert signature is not None
+    operands = [
+        values.to_value(x, port.type.dtype) if port.weak else values.weak_as(x, port.type.dtype)
+        for x, port in zip(arguments, signature.inputs, strict=True)
+    ]
+    names = [port.name for port in signature.inputs]
+    operands, sizes = program.fit_operands(
+        names, signature.input_types, operands, signature.constraints
+    )
+    operands += map(values.to_value, weights)
+    takes = tuple(x.type for x in operands)
+    if all(type.is_static for type in takes):
+        bytecode, gives = fixed_entry(entry, takes)
+    elif signature.knows_outputs:
+        gives = [type.substitute(sizes) for type in signature.output_types]
+        with mlir.context():
+            bytecode = mlir.serialize(open_entry(entry), mlir.NEWEST_VERSION)
+    else:
+        raise ShapeError(
+            f"{name} does not say how its results' sizes follow from {show_types(takes)}",
+            "call it with fixed sizes",
+        )
+    return emit_all(ops.CallModule(name, takes, tuple(gives), bytecode), *operands)

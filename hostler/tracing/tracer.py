@@ -1,0 +1,143 @@
+"""Runs a Python function on traced arrays, and records it as a graph."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hostler.errors import TraceError
+from hostler.ir import ops
+from hostler.ir.builder import Builder, Captured, current, emit_all
+from hostler.ir.dtypes import DType
+from hostler.ir.gc_pause import no_collection
+from hostler.ir.graph import Graph, Value
+from hostler.location import Location
+from hostler.runtime import trees
+from hostler.runtime.array import Array, WeakScalar
+from hostler.runtime.conversion import Parameter, Weak, flatten_arrays
+from hostler.runtime.pjrt import TreeDef
+from hostler.tracing import values
+from hostler.tracing.int_formulas import Formula, formula_of, int_at
+
+
+def parameter_of(x: Array) -> Parameter:
+    return Weak(x._data.type) if isinstance(x, WeakScalar) else x._type
+
+
+def new_input(parameter: Parameter, name: str | None = None) -> Array:
+    """Adds an input to the current graph."""
+    if isinstance(parameter, Weak):
+        return WeakScalar(current().input(parameter.type, name))
+    return Array(current().input(parameter, name))
+
+
+def check_callable(function: Any, role: str) -> None:
+    if not callable(function):
+        raise TraceError(
+            f"{role} must be a function, not a value of type {type(function).__name__}"
+        )
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__name__", type(function).__name__)
+    return "lambda" if name == "<lambda>" else name
+
+
+def positional_names(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def leaf_names(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> list[str]:
+    """A name for each leaf of `(args, kwargs)`, such as `params['w']`."""
+    declared = positional_names(function)
+    named = [(declared[i] if i < len(declared) else f"arg{i}", x) for i, x in enumerate(args)]
+    named += sorted(kwargs.items(), key=lambda item: item[0])
+    return [name + path for name, tree in named for path in trees.paths(trees.flatten(tree)[1])]
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A traced function. The graph's inputs are its parameters, then the `captures`."""
+
+    graph: Graph
+    captures: tuple[Value, ...]
+    result_tree: TreeDef
+    # Each parameter that is a Python int, or formula of such, with a dtype that it must fit and
+    # the line that asks.
+    int_uses: tuple[tuple[int | Formula, DType, Location | None], ...]
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether it captures no value of an enclosing trace, and so can outlive that."""
+        return all(isinstance(value, Captured) for value in self.captures)
+
+    def call(self, op: ops.Op, arguments: Sequence[Array]) -> Any:
+        """Adds `op`, which runs this graph, to the current trace. Returns the tree of results."""
+        for use, dtype, location in self.int_uses:
+            values.note_int_use(int_at(use, arguments), dtype, location)
+        results = emit_all(op, *(x._data for x in arguments), *map(_recapture, self.captures))
+        return self.result_tree.unflatten(map(Array, results))
+
+
+def _recapture(value: Value) -> Value:
+    """A function traced earlier and its caller may capture one array, which should be one input."""
+    if not isinstance(value, Captured):
+        return value
+    notes = current().notes
+    if isinstance(value.array, Array) or notes.get(values.NO_CAPTURES):
+        return values.capture(value.array)
+    known = notes.setdefault(id(value.source), value)
+    return known if known is value or values.same_bits(known.array, value.array) else value
+
+
+def trace(
+    function: Callable[..., Any],
+    parameters: Sequence[Parameter],
+    names: Sequence[str] | None = None,
+    *,
+    isolated: bool = False,
+    notes: Sequence[str] = (),
+) -> Traced:
+    """Traces `function(*arrays)`, which returns a tree. It may capture from the current trace."""
+    with no_collection(), Builder(isolated) as builder:
+        builder.notes.update(dict.fromkeys(notes, True))
+        arrays = list(map(new_input, parameters, names or [""] * len(parameters)))
+        leaves, result_tree = flatten_arrays(function(*arrays), "the function's result")
+        graph = builder.finish([values.to_value(leaf) for leaf in leaves])
+    position = {value: index for index, value in enumerate(builder.inputs)}
+    int_uses = []
+    for (value, dtype), location in builder.notes.get(values.INT_USES, {}).items():
+        if value.owner is builder.mark:
+            use = position[value] if value in position else formula_of(value, position)
+            if use is not None:
+                int_uses.append((use, dtype, location))
+    return Traced(graph, tuple(builder.captures), result_tree, tuple(int_uses))
+
+
+def _may_take(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
+    try:
+        inspect.signature(function).bind_partial(*args, **kwargs)
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # It declares no signature.
+    return True
+
+
+def takes_keyword(function: Callable[..., Any], name: str, positional: Sequence[str]) -> bool:
+    return name in positional or _may_take(function, **{name: None})
+
+
+def takes_position(function: Callable[..., Any], index: int) -> bool:
+    return _may_take(function, *[None] * min(index + 1, 1024))

@@ -1,0 +1,201 @@
+"""Turns what users pass (arrays, scalars, lists, sizes) into values of the graph being traced."""
+
+from __future__ import annotations
+
+import operator
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hostler.errors import DTypeError, IndexingError, ShapeError
+from hostler.ir import dtypes, promotion
+from hostler.ir.builder import Captured, current
+from hostler.ir.dims import Dim, Shape
+from hostler.ir.dtypes import DType
+from hostler.ir.emit import prims
+from hostler.ir.graph import Value
+from hostler.ir.types import TensorType
+from hostler.location import Location, user_location
+from hostler.runtime.array import Array, WeakScalar
+from hostler.runtime.conversion import (
+    PYTHON_SCALARS,
+    HostArray,
+    check_int_fits,
+    elements,
+    host_array,
+    kind_of,
+    result_dtype,
+    result_kind,
+    wide_scalar,
+)
+
+# Keys of `Builder.notes`: the dtypes that traced Python ints had to take; whether the graph is
+# run once, right after tracing; whether it must hold captured arrays as literals.
+INT_USES, RUNS_ONCE, NO_CAPTURES = "int uses", "runs once", "no captures"
+MAX_LITERAL_ELEMENTS = 1024
+
+
+def promote(*operands: Any, inexact: bool = False) -> list[Value]:
+    """The operands as values of their common dtype, which is a float or complex if `inexact`."""
+    kind = result_kind(*operands)
+    dtype = promotion.settle(promotion.to_inexact(kind) if inexact else kind)
+    return [to_value(operand, dtype) for operand in operands]
+
+
+def to_value(x: Any, dtype: DType | None = None) -> Value:
+    """x in the current graph, converted to `dtype` if one is given."""
+    if type(x) is Array:
+        value = x._data if x._placed is None else capture(x)
+    elif isinstance(x, Value):
+        value = x
+    elif type(x) in PYTHON_SCALARS or isinstance(x, WeakScalar | Dim):
+        return _scalar_value(x, promotion.settle(kind_of(x)) if dtype is None else dtype)
+    elif isinstance(x, list | tuple):
+        return _list_value(x, dtype)
+    else:
+        array = host_array(x)
+        value = capture(x) if array.ndim else prims.constant(array, array.dtype)
+    return value if dtype is None else prims.convert(value, dtype)
+
+
+def weak_as(leaf: Any, dtype: DType) -> Value:
+    """A weak leaf as `dtype`, if that holds its kind of number. Any other as it is."""
+    kind = kind_of(leaf)
+    adapts = isinstance(kind, type) and promotion.join(dtype, kind) is dtype
+    return to_value(leaf, dtype if adapts else None)
+
+
+def shared_dtype(leaves: Sequence[Any]) -> DType:
+    """The dtype of the first array among them, or the default for Python scalars."""
+    strong = [kind for kind in map(kind_of, leaves) if not isinstance(kind, type)]
+    return strong[0] if strong else result_dtype(*leaves)
+
+
+def note_int_use(x: Any, dtype: DType, location: Location | None = None) -> None:
+    """Checks that a Python int fits `dtype`: now, or at each call if the int is traced."""
+    if type(x) is int and dtype != dtypes.bool_:
+        check_int_fits(x, dtype, location)
+    elif isinstance(x, WeakScalar) and x.python_type is int and dtype in dtypes.INTEGER:
+        value = x._data
+        known = value.array if isinstance(value, Captured) else prims.splat_of(value)
+        if known is not None:
+            check_int_fits(int(known), dtype, location)
+        else:
+            current().notes.setdefault(INT_USES, {}).setdefault(
+                (value, dtype), location or user_location()
+            )
+
+
+def _scalar_value(x: Any, dtype: DType) -> Value:
+    note_int_use(x, dtype)
+    if isinstance(x, WeakScalar):
+        return prims.convert(x._data, dtype)
+    if type(x) is int and dtype in dtypes.INEXACT:
+        x = float(x)
+    elif type(x) in (float, complex) and dtype not in (
+        dtypes.INEXACT if type(x) is float else dtypes.COMPLEX
+    ):
+        return prims.convert(prims.constant(x, np.dtype(type(x))), dtype)
+    return prims.constant(x, dtype)
+
+
+def _list_value(x: list[Any] | tuple[Any, ...], dtype: DType | None) -> Value:
+    if any(isinstance(item, Array | Value | Dim) for item in elements(x)):
+        dtype = result_dtype(x) if dtype is None else dtype
+        return prims.stack([to_value(item, dtype) for item in x])
+    array = host_array(x, dtype)
+    return (
+        prims.constant(array, array.dtype) if array.size <= MAX_LITERAL_ELEMENTS else capture(array)
+    )
+
+
+def capture(x: Any) -> Value:
+    """The value that stands for a concrete array from outside the trace, as it is now."""
+    notes = current().notes
+    if notes.get(NO_CAPTURES):
+        if id(x) in notes:
+            return notes[id(x)]
+        array = host_array(x)
+        return prims.constant(array, array.dtype)
+    if isinstance(x, Array):
+        key = id(x._data)
+        if key not in notes:
+            notes[key] = Captured(x._type, Array(x._data, x._placed), x)
+        return notes[key]
+    array, known = host_array(x), notes.get(id(x))
+    # A NumPy array can change between two uses, as a reused buffer does.
+    if known is None or not same_bits(known.array, array):
+        snapshot = np.array(array, order="C")
+        known = notes[id(x)] = Captured(TensorType(array.shape, array.dtype), snapshot, x)
+    return known
+
+
+def same_bits(a: HostArray, b: HostArray) -> bool:
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    return np.array_equal(
+        a.reshape(-1).view(np.uint8), np.ascontiguousarray(b).reshape(-1).view(np.uint8)
+    )
+
+
+def to_traced(x: Any) -> Array:
+    """An argument for a traced function. A Python number stays weak."""
+    if isinstance(x, Array) and x._placed is None:
+        return x
+    if isinstance(x, Dim):
+        return WeakScalar(prims.constant(x, dtypes.int64))
+    weak = type(x) in (int, float, complex)
+    x = wide_scalar(x) if weak else x
+    # Captured, a scalar is no part of the graph, so other values of it need no new compile.
+    lift = current().notes.get(RUNS_ONCE) and not isinstance(x, Value)
+    value = capture(x) if lift else to_value(x)
+    return WeakScalar(value) if weak else Array(value)
+
+
+def to_axis(axis: Any, rank: int, operation: str) -> int:
+    try:
+        index = operator.index(axis)
+    except TypeError:
+        raise DTypeError(f"the axis of {operation} is an int, not {axis!r}") from None
+    if not -rank <= index < rank:
+        raise IndexingError(f"{operation} has no axis {index} in an array of {rank} axes")
+    return index % rank
+
+
+def to_axes(axes: Any, rank: int, operation: str) -> tuple[int, ...]:
+    """One axis, several, or None for all, as distinct non-negative ints."""
+    if axes is None:
+        return tuple(range(rank))
+    listed = axes if isinstance(axes, tuple | list | range) else [axes]
+    found = tuple(to_axis(axis, rank, operation) for axis in listed)
+    if len(set(found)) != len(found):
+        raise ShapeError(f"{operation} is given an axis twice: {axes}")
+    return found
+
+
+def to_size(size: Any) -> int | Dim:
+    if isinstance(size, Dim):
+        return size
+    return to_int(size, "a size")
+
+
+def to_int(x: Any, role: str) -> int:
+    fits = not isinstance(x, np.ndarray) or (x.dtype in dtypes.INTEGER and not x.ndim)
+    if not (fits and hasattr(x, "__index__")):
+        raise DTypeError(f"{role} is an int, not {reprlib.repr(x)}")
+    return operator.index(x)
+
+
+def to_list(items: Any, role: str) -> list[Any]:
+    """The items of a sequence, or the rows of an array."""
+    if not isinstance(items, tuple | list | range) and getattr(items, "ndim", 0) == 0:
+        raise DTypeError(f"{role} must be a sequence, not {reprlib.repr(items)}")
+    return list(items)
+
+
+def to_shape(shape: Any) -> Shape:
+    """One size, or a sequence of them."""
+    listed = isinstance(shape, tuple | list | range) or getattr(shape, "ndim", 0) != 0
+    return tuple(map(to_size, shape if listed else [shape]))

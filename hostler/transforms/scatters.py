@@ -1,0 +1,66 @@
+"""Indexing ops written with simpler ones, for the transforms that share the need."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hostler.ir import dims, dtypes, ops
+from hostler.ir.dims import Shape, Size
+from hostler.ir.emit import prims
+from hostler.ir.graph import Value
+
+
+def clamp_starts(
+    shape: Shape, axes: ops.Axes, sizes: Shape, starts: Sequence[Value]
+) -> list[Value]:
+    """The starts that a gather or a dynamic slice really uses."""
+    listed = zip(axes, sizes, starts, strict=True)
+    return [prims.clamp(start, 0, dims.max_size(shape[a] - size, 0)) for a, size, start in listed]
+
+
+def windows_fit(shape: Shape, axes: ops.Axes, sizes: Shape, starts: Sequence[Value]) -> Value:
+    """Which windows a scatter keeps."""
+    fit = prims.full(starts[0].shape, True, dtypes.bool_)
+    for axis, size, start in zip(axes, sizes, starts, strict=True):
+        fit = fit & (start >= 0) & (start <= shape[axis] - size)
+    return fit
+
+
+def may_overlap(op: ops.Scatter, indices: Value) -> bool:
+    return not op.unique and not dims.always_at_most(indices.type.size, 1)
+
+
+def only_last(points: Sequence[Value], sizes: Sequence[Size]) -> list[Value]:
+    """Coordinates in an array of `sizes`, with each that occurs again later put out of range."""
+    shape, dtype, count = points[0].shape, points[0].dtype, points[0].type.size
+    if dims.always_at_most(count * count, dims.product(sizes)):
+        # Few points in a large array, as in a loop, must not cost as much as the array.
+        again = prims.iota((count, count), 1) > prims.iota((count, count), 0)
+        for point in points:
+            flat = prims.reshape(point, [count])
+            again = again & prims.equal(flat[:, None], flat)
+        is_last = ~prims.reshape(prims.reduce_any(again, 1), shape)
+    else:
+        order, axes = prims.reshape(prims.iota([count], 0, dtype), shape), range(len(points))
+        last = prims.put(prims.full(sizes, -1, dtype), axes, points, order, "max")
+        is_last = prims.equal(prims.take(last, axes, points), order)
+    return [prims.select(is_last, points[0], -1), *points[1:]]
+
+
+def set_last_update(op: ops.Scatter, x: Value, updates: Value, *starts: Value) -> Value:
+    """A "set" scatter in which each element has one writer, the last, on any device."""
+    sizes, outer = op.window_sizes(updates.shape, x.rank), starts[0].rank
+    shape, dtype = (*starts[0].shape, *sizes), starts[0].dtype
+
+    def per_element(value: Value) -> Value:
+        return prims.broadcast(value, shape, range(outer))
+
+    fit = per_element(windows_fit(x.shape, op.axes, sizes, starts))
+    points = [
+        prims.select(fit, per_element(start) + prims.iota(shape, outer + number, dtype), -1)
+        for number, start in enumerate(starts)
+    ]
+    points = only_last(points, [x.shape[axis] for axis in op.axes])
+    rest = [outer + axis for axis in range(x.rank) if axis not in op.axes]
+    updates = prims.transpose(updates, [*range(outer), *(outer + a for a in op.axes), *rest])
+    return prims.put(x, op.axes, points, updates, "set", unique=True)
