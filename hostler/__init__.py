@@ -1,50 +1,41 @@
 """hostler: NumPy-like code, compiled to one portable StableHLO artifact that runs on any device."""
 
+import importlib as _importlib
 import typing as _typing
 
-from hostler.ir import gc_pause as _pauses
+from hostler import errors as _errors
+from hostler.errors import (
+    ArgumentError,
+    ArtifactError,
+    CheckError,
+    CompileError,
+    DeviceError,
+    DTypeError,
+    Error,
+    ExchangeError,
+    IndexingError,
+    IntegerRangeError,
+    ParseError,
+    ShapeError,
+    TraceError,
+)
+from hostler.ir import gc_pause as _gc_pause
 
-with _pauses.importing():
+__version__ = "0.1.0"
+
+# All else loads on first use, so that a program pays only for the parts that it needs.
+if _typing.TYPE_CHECKING:
+    from hostler import distributed, fft, linalg, nn, ops, optim, random, tree
+    from hostler.artifact.artifact import Artifact
+    from hostler.artifact.summary import describe
     from hostler.dsl.namespace import *  # noqa: F403
-    from hostler.dsl.numpy import info as _info
-    from hostler.dsl.numpy import methods as _methods
-    from hostler.dsl.numpy.dlpack import from_dlpack
-    from hostler.errors import (
-        ArgumentError,
-        ArtifactError,
-        CheckError,
-        CompileError,
-        DeviceError,
-        DTypeError,
-        Error,
-        ExchangeError,
-        IndexingError,
-        IntegerRangeError,
-        ParseError,
-        ShapeError,
-        TraceError,
-    )
+    from hostler.dsl.sharding import device_put, make_array_from_callback, with_sharding_constraint
     from hostler.ir.graph import Graph
     from hostler.runtime.array import Array
     from hostler.runtime.devices import Device, devices, local_devices, set_cpu_device_count
-    from hostler.runtime.sharding import Mesh, NamedSharding, PartitionSpec, make_mesh
-    from hostler.tracing.jit import jit
-    from hostler.tracing.program import parse, trace
-
-P = PartitionSpec
-__version__ = "0.1.0"
-__array_api_version__ = _info.API_VERSIONS[-1]
-__array_namespace_info__ = _info.NamespaceInfo
-_methods.attach()
-
-# These load on first use, so that a program pays only for the parts that it needs.
-if _typing.TYPE_CHECKING:
-    from hostler import distributed, linalg, nn, ops, optim, random, tree
-    from hostler.artifact.artifact import Artifact
-    from hostler.artifact.summary import describe
-    from hostler.dsl.sharding import device_put, make_array_from_callback, with_sharding_constraint
     from hostler.runtime.model import Model, load
     from hostler.runtime.saved_state import load_checkpoint, save_checkpoint
+    from hostler.runtime.sharding import Mesh, NamedSharding, P, PartitionSpec, make_mesh
     from hostler.tracing.autodiff import (
         grad,
         hessian,
@@ -59,37 +50,58 @@ if _typing.TYPE_CHECKING:
     from hostler.tracing.custom import checkpoint, custom_jvp, custom_vjp
     from hostler.tracing.debugging import check, debug_nans, debug_print
     from hostler.tracing.export import export
+    from hostler.tracing.jit import jit
+    from hostler.tracing.program import parse, trace
     from hostler.tracing.vmap import vmap
 else:
-    _LATER = {
+    _NAMESPACES = ("distributed", "fft", "linalg", "nn", "ops", "optim", "random", "tree")
+    # Any other name is looked for in `dsl.namespace`.
+    _HOMES = {
         name: module
         for module, names in {
-            "hostler.artifact.artifact": "Artifact",
-            "hostler.artifact.summary": "describe",
-            "hostler.tracing.autodiff": (
-                "grad hessian jacfwd jacrev jvp stop_gradient value_and_grad vjp"
-            ),
-            "hostler.runtime.saved_state": "load_checkpoint save_checkpoint",
-            "hostler.tracing.control": "cond fori_loop scan switch while_loop",
-            "hostler.tracing.custom": "checkpoint custom_jvp custom_vjp",
-            "hostler.tracing.debugging": "check debug_nans debug_print",
-            "hostler.tracing.export": "export",
-            "hostler.runtime.model": "Model load",
-            "hostler.dsl.sharding": "device_put make_array_from_callback with_sharding_constraint",
-            "hostler.tracing.vmap": "vmap",
+            "artifact.artifact": "Artifact",
+            "artifact.summary": "describe",
+            "dsl.sharding": "device_put make_array_from_callback with_sharding_constraint",
+            "ir.graph": "Graph",
+            "runtime.array": "Array",
+            "runtime.devices": "Device devices local_devices set_cpu_device_count",
+            "runtime.model": "Model load",
+            "runtime.saved_state": "load_checkpoint save_checkpoint",
+            "runtime.sharding": "Mesh NamedSharding P PartitionSpec make_mesh",
+            "tracing.autodiff": "grad hessian jacfwd jacrev jvp stop_gradient value_and_grad vjp",
+            "tracing.control": "cond fori_loop scan switch while_loop",
+            "tracing.custom": "checkpoint custom_jvp custom_vjp",
+            "tracing.debugging": "check debug_nans debug_print",
+            "tracing.export": "export",
+            "tracing.jit": "jit",
+            "tracing.program": "parse trace",
+            "tracing.vmap": "vmap",
         }.items()
         for name in names.split()
     }
-    _NAMESPACES = ("distributed", "linalg", "nn", "ops", "optim", "random", "tree")
-    __all__ = [name for name in (*globals(), *_LATER, *_NAMESPACES) if not name.startswith("_")]
+
+    def _load(module):
+        with _gc_pause.importing():
+            return _importlib.import_module(f"hostler.{module}")
+
+    def _array_library():
+        members = vars(_load("dsl.namespace")).items()
+        return {n: x for n, x in members if not n.startswith("_") or n.startswith("__array")}
 
     def __getattr__(name):
         if name in _NAMESPACES:
-            return __import__(f"hostler.{name}", fromlist=["_"])
-        if name not in _LATER:
+            return _load(name)
+        if name in _HOMES:
+            globals()[name] = getattr(_load(_HOMES[name]), name)
+        elif name == "__all__":
+            errors = [name for name in vars(_errors) if name.endswith("Error")]
+            library = [name for name in _array_library() if not name.startswith("_")]
+            return [*errors, *_NAMESPACES, *_HOMES, *library]
+        elif not name.startswith("_") or name.startswith("__array_"):
+            globals().update(_array_library())
+        if name not in globals():
             raise AttributeError(f"module 'hostler' has no attribute {name!r}")
-        globals()[name] = getattr(__import__(_LATER[name], fromlist=[name]), name)
         return globals()[name]
 
     def __dir__():
-        return sorted({*globals(), *_LATER, *_NAMESPACES})
+        return sorted({*globals(), *_NAMESPACES, *_HOMES, *_array_library()})

@@ -2,7 +2,7 @@
 
 from math import e, inf, nan, pi
 
-from hostler import fft
+from hostler.dsl.numpy import info as _info
 from hostler.dsl.numpy.creation import (
     arange,
     array,
@@ -24,6 +24,7 @@ from hostler.dsl.numpy.creation import (
     zeros,
     zeros_like,
 )
+from hostler.dsl.numpy.dlpack import from_dlpack
 from hostler.dsl.numpy.einsum import einsum
 from hostler.dsl.numpy.elementwise import (
     abs,
@@ -223,6 +224,9 @@ from hostler.ir.dtypes import (
     uint64,
 )
 from hostler.ir.dtypes import bool_ as bool
+
+__array_api_version__ = _info.API_VERSIONS[-1]
+__array_namespace_info__ = _info.NamespaceInfo
 
 newaxis = None
 

@@ -7,6 +7,7 @@ Python scalar takes that of the others. Elementwise operands broadcast as in Num
 from __future__ import annotations
 
 import builtins
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,7 +48,7 @@ def _alike(*operands: Any) -> list[Value]:
 def _named(function: Callable[..., Value], op: ops.Op) -> Callable[..., Array]:
     function.__name__ = function.__qualname__ = op.name
     function.__doc__ = f"The op `{op.name}`, on each element. {type(op).__doc__ or ''}".strip()
-    return operation(function)
+    return operation(*inspect.signature(function).parameters)(function)
 
 
 def _unary(op: ops.Op) -> Callable[[ArrayLike], Array]:
@@ -88,13 +89,13 @@ eq, ne, lt = _binary(ops.Eq()), _binary(ops.Ne()), _binary(ops.Lt())
 le, gt, ge = _binary(ops.Le()), _binary(ops.Gt()), _binary(ops.Ge())
 
 
-@operation
+@operation("pred", "on_true", "on_false")
 def select(pred: ArrayLike, on_true: ArrayLike, on_false: ArrayLike, /) -> Value:
     """`on_true` where the bool `pred` holds, and `on_false` elsewhere."""
     return prims.select(to_value(pred), *_alike(on_true, on_false))
 
 
-@operation
+@operation()
 def literal(value: Any, dtype: Any = None, *, device: DeviceLike = None) -> Value:
     """A constant that is part of the program, however large, and never a weight."""
     array = host_array(value, None if dtype is None else dtypes.as_dtype(dtype))
@@ -116,7 +117,7 @@ def highest(dtype: Any, *, finite: bool = False) -> Array:
     return _extreme(dtype, finite, 1)
 
 
-@operation
+@operation()
 def iota(
     shape: Sizes, axis: int = 0, dtype: Any = dtypes.int32, *, device: DeviceLike = None
 ) -> Value:
@@ -125,7 +126,7 @@ def iota(
     return prims.iota(sizes, to_axis(axis, len(sizes), "iota"), dtypes.as_dtype(dtype))
 
 
-@operation
+@operation("x")
 def broadcast(x: ArrayLike, shape: Sizes, axes: Axes | None = None) -> Value:
     """Axis i of x becomes axis `axes[i]` of `shape`. By default they are the last axes."""
     value, sizes = to_value(x), to_shape(shape)
@@ -134,25 +135,25 @@ def broadcast(x: ArrayLike, shape: Sizes, axes: Axes | None = None) -> Value:
     return emit(ops.Broadcast(sizes, to_axes(axes, len(sizes), "broadcast")), value)
 
 
-@operation
+@operation("x")
 def convert(x: ArrayLike, dtype: Any) -> Value:
     """The nearest values of another dtype. Floats round toward zero to integers, and saturate."""
     return to_value(x, dtypes.as_dtype(dtype))
 
 
-@operation
+@operation("x")
 def bitcast(x: ArrayLike, dtype: Any) -> Value:
     """The same bits as another dtype. A narrower one adds a last axis, and a wider takes it."""
     return prims.bitcast(to_value(x), dtypes.as_dtype(dtype))
 
 
-@operation
+@operation("x")
 def reshape(x: ArrayLike, shape: Sizes) -> Value:
     """The same elements, in row-major order, in another shape."""
     return prims.reshape(to_value(x), to_shape(shape))
 
 
-@operation
+@operation("x")
 def transpose(x: ArrayLike, permutation: Axes) -> Value:
     """Axis i of the result is axis `permutation[i]` of x."""
     value = to_value(x)
@@ -160,14 +161,14 @@ def transpose(x: ArrayLike, permutation: Axes) -> Value:
     return prims.transpose(value, [to_axis(axis, value.rank, "transpose") for axis in order])
 
 
-@operation
+@operation("x")
 def reverse(x: ArrayLike, axes: Axes | int) -> Value:
     """x with its elements in the opposite order along `axes`."""
     value = to_value(x)
     return prims.reverse(value, to_axes(axes, value.rank, "reverse"))
 
 
-@operation
+@operation("x")
 def slice(x: ArrayLike, starts: Sizes, stops: Sizes, steps: Axes | None = None) -> Value:
     """`x[start:stop:step]` on each axis, where 0 <= start <= stop <= size and step >= 1."""
     strides = None if steps is None else [int(step) for step in to_shape(steps)]
@@ -184,20 +185,20 @@ def _indices(indices: Sequence[Any]) -> list[Value]:
     return prims.as_indices([as_value(index) for index in to_list(indices, "the indices")])
 
 
-@operation
+@operation("x", lists="starts")
 def dynamic_slice(x: ArrayLike, starts: Sequence[ArrayLike], sizes: Sizes) -> Value:
     """A window of x at one scalar start per axis. Starts are clamped so that the window fits."""
     return prims.dynamic_slice(to_value(x), _indices(starts), to_shape(sizes))
 
 
-@operation
+@operation("x", "update", lists="starts")
 def dynamic_update_slice(x: ArrayLike, update: ArrayLike, starts: Sequence[ArrayLike]) -> Value:
     """x with a window replaced by `update`. Starts are clamped so that the window fits."""
     target, window = _alike(x, update)
     return prims.dynamic_update(target, window, _indices(starts))
 
 
-@operation
+@operation(lists="arrays")
 def concat(arrays: Sequence[ArrayLike], axis: int = 0) -> Value:
     """The arrays, joined along an axis."""
     parts = [to_value(x) for x in to_list(arrays, "the arrays of concat")]
@@ -206,7 +207,7 @@ def concat(arrays: Sequence[ArrayLike], axis: int = 0) -> Value:
     return prims.concat(parts, to_axis(axis, parts[0].rank, "concat"))
 
 
-@operation
+@operation("x", "value")
 def pad(x: ArrayLike, value: ArrayLike, padding: Sequence[Sizes]) -> Value:
     """Pads with a scalar. `padding` has (low, high, interior) for each axis. Negative edges cut."""
     triples = [to_shape(triple) for triple in to_list(padding, "the padding")]
@@ -216,7 +217,7 @@ def pad(x: ArrayLike, value: ArrayLike, padding: Sequence[Sizes]) -> Value:
     return emit(ops.Pad(low, high, tuple(builtins.map(int, interior))), *_alike(x, value))
 
 
-@operation
+@operation("x", lists="indices")
 def gather(
     x: ArrayLike, indices: Sequence[ArrayLike], axes: Axes, sizes: Sizes | None = None
 ) -> Value:
@@ -233,7 +234,7 @@ def gather(
     return prims.squeeze(windows, [starts[0].rank + axis for axis in listed])
 
 
-@operation
+@operation("x", "updates", lists="indices")
 def scatter(
     x: ArrayLike,
     indices: Sequence[ArrayLike],
@@ -258,7 +259,7 @@ def scatter(
     return emit(ops.Scatter(listed, combine, bool(unique)), target, new, *starts)
 
 
-@operation
+@operation("a", "b")
 def dot_general(
     a: ArrayLike,
     b: ArrayLike,
@@ -286,7 +287,7 @@ def dot_general(
     return emit(ops.DotGeneral(contracting, batch, wider, bool(tf32)), x, y)
 
 
-@operation
+@operation("a")
 def cholesky(a: ArrayLike, lower: bool = True) -> Value:
     """The triangular factor of Hermitian matrices, of which only that triangle is read.
 
@@ -295,7 +296,7 @@ def cholesky(a: ArrayLike, lower: bool = True) -> Value:
     return emit(ops.Cholesky(bool(lower)), to_value(a))
 
 
-@operation
+@operation("a", "b")
 def triangular_solve(
     a: ArrayLike,
     b: ArrayLike,
@@ -317,7 +318,7 @@ def triangular_solve(
     return emit(op, matrix, sides)
 
 
-@operation
+@operation("state")
 def rng(state: ArrayLike, shape: Sizes = (), dtype: Any = dtypes.uint32) -> tuple[Value, ...]:
     """ThreeFry bits from a u64[2] state. Returns (next state, bits), the same on any device."""
     op = ops.Rng(TensorType(to_shape(shape), dtypes.as_dtype(dtype)))

@@ -72,13 +72,13 @@ class _AdamW:
         return [w * (1 - rate * self.weight_decay) - change, mean, square]
 
 
-@operation
+@operation(lists="weights")
 def _blank(weights: Sequence[ArrayLike], count: int) -> Any:
     types = [widened(to_value(w)).type for w in weights]
     return prims.constant(0, dtypes.int32), [list(map(prims.zeros, types)) for _ in range(count)]
 
 
-@operation
+@operation("rate", "step", lists="columns")
 def _step(
     rule: _Sgd | _AdamW,
     names: tuple[str, ...],
@@ -193,7 +193,7 @@ def adamw(
     return Optimizer(learning_rate, _AdamW(*decays, *options))
 
 
-@operation
+@operation("limit", lists="leaves")
 def _clipped(leaves: Sequence[ArrayLike], limit: ArrayLike) -> list[Value]:
     values = [floats("clip_by_global_norm", leaf)[0] for leaf in leaves]
     sums = floats(

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from hostler.errors import Error, TraceError
+from hostler.ir.dtypes import DType
 from hostler.ir.graph import Graph, Node, Value
 from hostler.ir.ops.base import Op
 from hostler.ir.ops.structure import Broadcast, Iota, Literal, SizeValue
@@ -41,6 +43,22 @@ class Captured(Value):
         return "an array from outside the function"
 
 
+@dataclass
+class TraceNotes:
+    """What the tracer keeps about one whole trace. Nested builders share it."""
+
+    # The graph is run once, right after it is traced.
+    runs_once: bool = False
+    # Arrays from outside become literals, and not inputs.
+    captures_as_literals: bool = False
+    # The value that stands for each array from outside, by the id of what holds it.
+    captures: dict[int, Value] = field(default_factory=dict)
+    # The dtypes that traced Python ints had to take, and the first line that asked.
+    int_uses: dict[tuple[Value, DType], Location] = field(default_factory=dict)
+    # For a custom_jvp or custom_vjp whose rule is being traced: its functions, as at its call.
+    custom_rules: dict[object, list[Callable[..., Any]]] = field(default_factory=dict)
+
+
 class Builder:
     """A graph in the making, current within its `with` block.
 
@@ -65,8 +83,7 @@ class Builder:
         self._copies: dict[Value, Value] = {}
         # Set while a transform replays a node, so that what it adds keeps that node's line.
         self.location: Location | None = self.parent.location if self.parent else None
-        # What the tracer notes about a whole trace. Nested builders share it.
-        self.notes: dict[Any, Any] = self.parent.notes if self.parent else {}
+        self.notes: TraceNotes = self.parent.notes if self.parent else TraceNotes()
 
     def __enter__(self) -> Builder:
         state.builder = self
@@ -74,6 +91,10 @@ class Builder:
 
     def __exit__(self, *exception: object) -> None:
         state.builder = self._previous
+
+    def at(self, location: Location | None) -> _At:
+        """Within the `with` block, new nodes and errors get this line."""
+        return _At(self, location)
 
     def input(self, type: TensorType, name: str | None = None) -> Value:
         self.inputs.append(Value(type, self.mark, name=name))
@@ -132,6 +153,18 @@ class Builder:
         """The graph. Its inputs are those declared, then the captures."""
         owned = [self.adopt(output) for output in outputs]
         return Graph([*self.inputs, *self.captures.values()], self.nodes, owned)
+
+
+class _At:
+    """It is entered for each node of each pass, which `contextlib` would make slow."""
+
+    def __init__(self, builder: Builder, location: Location | None) -> None:
+        self.builder, self.location = builder, location
+
+    def swap(self, *exception: object) -> None:
+        self.builder.location, self.location = self.location, self.builder.location
+
+    __enter__ = __exit__ = swap
 
 
 def _is_free(node: Node) -> bool:
@@ -198,16 +231,11 @@ def interpret(
     graph: Graph, arguments: Sequence[T], visit: Callable[[Node, list[T]], Sequence[T]]
 ) -> list[T]:
     """Walks a graph with anything in place of its values. New nodes keep the old ones' lines."""
-    builder = current()
-    outer_location = builder.location
-    known = dict(zip(graph.inputs, arguments, strict=True))
-    try:
-        for node in graph.nodes:
-            builder.location = node.location
+    builder, known = current(), dict(zip(graph.inputs, arguments, strict=True))
+    for node in graph.nodes:
+        with builder.at(node.location):
             results = visit(node, [known[operand] for operand in node.operands])
-            known.update(zip(node.results, results, strict=True))
-    finally:
-        builder.location = outer_location
+        known.update(zip(node.results, results, strict=True))
     return [known[output] for output in graph.outputs]
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
 from hostler.errors import ShapeError
@@ -67,6 +69,35 @@ def _on_sizes(method: Callable[[Dim, Size], Any]) -> Callable[[Dim, Any], Any]:
     return checked
 
 
+_float_arithmetic: ContextVar[Callable[..., Any] | None] = ContextVar("floats", default=None)
+
+
+@contextlib.contextmanager
+def as_traced_floats(compute: Callable[[str, Any, Any], Any]) -> Iterator[None]:
+    """In the block, `compute(name, left, right)` gives an operator's result if that is a float."""
+    token = _float_arithmetic.set(compute)
+    try:
+        yield
+    finally:
+        _float_arithmetic.reset(token)
+
+
+def _arithmetic(
+    name: str, on_sizes: Callable[..., Size] | None, reflected: bool = False
+) -> Callable[[Dim, Any], Any]:
+    """With a float, `/` or a negative power, a size is a Python int: `x.sum() * (1 / n)` works."""
+    exact = _on_sizes(on_sizes or (lambda self, other: NotImplemented))
+
+    def method(self: Dim, other: Any) -> Any:
+        divides = name == "div" and isinstance(other, int | Dim)
+        inverts = name == "pow" and not reflected and type(other) is int and other < 0
+        if (type(other) is float or divides or inverts) and (compute := _float_arithmetic.get()):
+            return compute(name, *((other, self) if reflected else (self, other)))
+        return exact(self, other)
+
+    return method
+
+
 class Dim:
     """A size that is not known until the call. Equal polynomials are one object.
 
@@ -82,27 +113,28 @@ class Dim:
     def named(name: str, lower: int = 0, upper: int | None = None) -> Size:
         return from_atom(Symbol(name, lower, upper))
 
-    @_on_sizes
-    def __add__(self, other: Size) -> Size:
+    def _add(self, other: Size) -> Size:
         return _polynomial([*self.terms, *terms_of(other)])
 
-    @_on_sizes
-    def __mul__(self, other: Size) -> Size:
+    def _multiply(self, other: Size) -> Size:
         return _polynomial(
             (tuple(sorted(left + right, key=str)), a * b)
             for left, a in self.terms
             for right, b in terms_of(other)
         )
 
-    __radd__ = __add__
-    __rmul__ = __mul__
-    __sub__ = _on_sizes(lambda self, other: self + -other)
-    __rsub__ = _on_sizes(lambda self, other: -self + other)
+    __add__ = __radd__ = _arithmetic("add", _add)
+    __mul__ = __rmul__ = _arithmetic("mul", _multiply)
+    __sub__ = _arithmetic("sub", lambda self, other: self + -other)
+    __rsub__ = _arithmetic("sub", lambda self, other: -self + other, reflected=True)
+    __truediv__ = _arithmetic("div", None)
+    __rtruediv__ = _arithmetic("div", None, reflected=True)
     __floordiv__ = _on_sizes(lambda self, other: _floor_divide(self, other))
     __rfloordiv__ = _on_sizes(lambda self, other: _floor_divide(other, self))
     __mod__ = _on_sizes(lambda self, other: self - self // other * other)
     __rmod__ = _on_sizes(lambda self, other: other - other // self * self)
-    __pow__ = _on_sizes(lambda self, other: math.prod([self] * operator.index(other)))
+    __pow__ = _arithmetic("pow", lambda self, other: math.prod([self] * operator.index(other)))
+    __rpow__ = _arithmetic("pow", None, reflected=True)
     __le__ = _on_sizes(lambda self, other: _decide(other - self, f"{self} <= {other}"))
     __lt__ = _on_sizes(lambda self, other: _decide(other - self - 1, f"{self} < {other}"))
     __ge__ = _on_sizes(lambda self, other: _decide(self - other, f"{self} >= {other}"))

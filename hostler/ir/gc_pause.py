@@ -24,5 +24,6 @@ def importing() -> Iterator[None]:
     """What an import makes lives on, so it goes to the oldest generation without a walk."""
     with no_collection():
         yield
-        gc.freeze()
-        gc.unfreeze()
+        if not gc.get_freeze_count():  # Else this would undo the user's own `gc.freeze`.
+            gc.freeze()
+            gc.unfreeze()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -18,11 +18,31 @@ from hostler.runtime import buffers
 from hostler.runtime.buffers import Placed, Shard
 from hostler.runtime.sharding import Place
 
-_Method = Callable[..., "Array"]
+_Member = TypeVar("_Member")
 
 _BRANCH_HINT = "branch with hl.cond or hl.where, and loop with hl.while_loop"
 _NUMBER_HINT = "keep it an array, or list the argument in static_argnames to trace once per value"
 _NUMPY_HINT = "use hostler's function in place of NumPy's, and convert the result outside"
+
+
+class _FromLibrary(Generic[_Member]):
+    """Stands for a member of `Array` until its first use, so that `load` needs no tracer."""
+
+    def __init__(self, name: str = "") -> None:
+        self.name = name
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        setattr(owner, name, _FromLibrary(name))
+
+    def __get__(self, instance: object, owner: type) -> _Member:
+        from hostler.dsl.numpy.methods import MEMBERS
+
+        setattr(Array, self.name, MEMBERS[self.name])
+        return getattr(owner if instance is None else instance, self.name)
+
+
+_method: _FromLibrary[Callable[..., Array]] = _FromLibrary()
+_member: _FromLibrary[Any] = _FromLibrary()
 
 
 class Array:
@@ -173,44 +193,22 @@ class Array:
         values = np.array2string(self._printable(), separator=", ", prefix="Array(")
         return f"Array({values}, {self._type}, {self.device})"
 
-    # `numpy.methods` fills these in, with more operators and the methods named after functions.
-    __getitem__: ClassVar[_Method]
-    __add__: ClassVar[_Method]
-    __radd__: ClassVar[_Method]
-    __sub__: ClassVar[_Method]
-    __rsub__: ClassVar[_Method]
-    __mul__: ClassVar[_Method]
-    __rmul__: ClassVar[_Method]
-    __truediv__: ClassVar[_Method]
-    __rtruediv__: ClassVar[_Method]
-    __pow__: ClassVar[_Method]
-    __matmul__: ClassVar[_Method]
-    __neg__: ClassVar[_Method]
-    __lt__: ClassVar[_Method]
-    __le__: ClassVar[_Method]
-    __gt__: ClassVar[_Method]
-    __ge__: ClassVar[_Method]
-    __floordiv__: ClassVar[_Method]
-    __rfloordiv__: ClassVar[_Method]
-    __mod__: ClassVar[_Method]
-    __rmod__: ClassVar[_Method]
-    __rpow__: ClassVar[_Method]
-    __rmatmul__: ClassVar[_Method]
-    __and__: ClassVar[_Method]
-    __or__: ClassVar[_Method]
-    __xor__: ClassVar[_Method]
-    __lshift__: ClassVar[_Method]
-    __rshift__: ClassVar[_Method]
-    __pos__: ClassVar[_Method]
-    __abs__: ClassVar[_Method]
-    __invert__: ClassVar[_Method]
-    __eq__: ClassVar[_Method]  # type: ignore[assignment]
-    __ne__: ClassVar[_Method]  # type: ignore[assignment]
-    __setitem__: ClassVar[Callable[..., None]]
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
+    __add__ = __radd__ = __iadd__ = __sub__ = __rsub__ = __isub__ = _method
+    __mul__ = __rmul__ = __imul__ = __truediv__ = __rtruediv__ = __itruediv__ = _method
+    __floordiv__ = __rfloordiv__ = __ifloordiv__ = __mod__ = __rmod__ = __imod__ = _method
+    __pow__ = __rpow__ = __ipow__ = __matmul__ = __rmatmul__ = __imatmul__ = _method
+    __and__ = __rand__ = __iand__ = __or__ = __ror__ = __ior__ = _method
+    __xor__ = __rxor__ = __ixor__ = __lshift__ = __rlshift__ = __ilshift__ = _method
+    __rshift__ = __rrshift__ = __irshift__ = __lt__ = __le__ = __gt__ = __ge__ = _method
+    __eq__ = __ne__ = _method  # type: ignore[assignment]
+    __neg__ = __pos__ = __abs__ = __invert__ = __round__ = __getitem__ = _method
+    __setitem__ = __contains__ = __divmod__ = __copy__ = __deepcopy__ = _member
+    __array_namespace__ = __dlpack__ = __dlpack_device__ = at = T = mT = real = imag = _member
+    astype = copy = clip = conj = conjugate = round = diagonal = narrow = ravel = flatten = _member
+    squeeze = swapaxes = reshape = transpose = permute = dot = to_device = repeat = _member
+    all = any = argmax = argmin = max = mean = min = prod = std = sum = var = _member
+    cumprod = cumsum = nonzero = argsort = searchsorted = _member
+    index_add = index_select = scatter_add = take = _member
 
 
 class WeakScalar(Array):

@@ -66,6 +66,9 @@ class PartitionSpec:
         return f"P({', '.join(map(repr, self._given))})"
 
 
+P = PartitionSpec
+
+
 class Mesh:
     """A grid of devices of one platform, with a name for each axis. `hl.make_mesh` makes one."""
 

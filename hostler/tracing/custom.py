@@ -115,11 +115,11 @@ class _Call:
     def rule(self, with_arguments: bool = True) -> Iterator[tuple[Builder, list[Array]]]:
         """Traces a rule on its own. Its first inputs are the arguments, and then the captures."""
         with Builder(isolated=True) as builder:
-            builder.notes[values.NO_CAPTURES] = True
+            builder.notes.captures_as_literals = True
             arrays = [tracer.new_input(p) for p in self.parameters] if with_arguments else []
             for value in self.traced.captures:
                 builder.alias(value, builder.input(value.type))
-            builder.notes.update(_by_holder(self.traced.captures))
+            builder.notes.captures.update(_by_holder(self.traced.captures))
             yield builder, arrays
 
     def like_outputs(self, tree: Any, role: str) -> list[Value]:
@@ -166,8 +166,8 @@ class _Custom:
                 f"a {type(self).__name__} rule cannot get the keyword {unseen[0]!r}",
                 "make it a positional parameter, and list it in nondiff_argnames if it is no array",
             )
-        notes = state.builder.notes if state.builder else {}
-        plain, *rules = notes.get(self) or (self._function, *self._rules)
+        as_called = state.builder.notes.custom_rules if state.builder else {}
+        plain, *rules = as_called.get(self) or (self._function, *self._rules)
         function = functools.partial(plain, **bound.kwargs)
         listed = positions(
             type(self).__name__, self._fixed_numbers, len(bound.args), "nondiff_argnums"
@@ -180,7 +180,7 @@ class _Custom:
 
         def rules_as_called() -> list[Function]:
             # A rule may call this function again, and gets it as it was too.
-            current().notes[self] = restored()
+            current().notes.custom_rules[self] = restored()
             return restored()[1:]
 
         return call.traced.call(self._op(call, rules_as_called), call.arguments)

@@ -8,19 +8,19 @@ import inspect
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import numpy as np
 
 from hostler.errors import Error, TraceError, user_facing
 from hostler.ir import dtypes
-from hostler.ir.builder import state
+from hostler.ir.builder import TraceNotes, state
 from hostler.ir.graph import Value
 from hostler.runtime import trees
 from hostler.runtime.array import Array
 from hostler.runtime.conversion import elements, host_array
 from hostler.runtime.dispatch import Launcher, describe_argument, launcher_for, parameter_for
-from hostler.tracing import tracer, values
+from hostler.tracing import tracer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -65,26 +65,34 @@ def _as_arrays(result: Any) -> Any:
     return trees.map_leaves(lambda leaf: Array(leaf) if isinstance(leaf, Value) else leaf, result)
 
 
-@overload
-def operation(function: Callable[P, Value | Array]) -> Callable[P, Array]: ...  # type: ignore[overload-overlap]
-@overload
-def operation(function: Callable[P, Any]) -> Callable[P, Any]: ...
-def operation(function: Callable[P, Any]) -> Callable[P, Any]:
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Value | Array]) -> Callable[P, Array]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, function: Callable[P, Any]) -> Callable[P, Any]: ...
+
+
+def operation(*arrays: str, lists: str | tuple[str, ...] = ()) -> _Decorator:
     """Makes a public array function of one that builds values and returns them, or a tree of them.
 
-    In a trace it adds its nodes. Outside one it is compiled whole, once per signature. Parameters
-    whose annotation mentions `ArrayLike` are operands, passed at run time even if they are Python
-    scalars. The others are static. A keyword `device` says where to run.
+    In a trace it adds its nodes. Outside one it is compiled whole, once per signature. The
+    parameters in `arrays` take one array each, and those in `lists` a sequence of arrays. Both are
+    passed at run time, even Python scalars. The others are static. A keyword `device` says where
+    to run.
     """
-    code, annotations = function.__code__, function.__annotations__
+    listed = [lists] if isinstance(lists, str) else lists
+    operands = dict.fromkeys(arrays, True) | dict.fromkeys(listed, False)
+    return functools.partial(_operation, operands)  # type: ignore[return-value]
+
+
+def _operation(operands: dict[str, bool], function: Callable[P, Any]) -> Callable[P, Any]:
+    code = function.__code__
     positional = code.co_varnames[: code.co_argcount]
     variadic = (
         code.co_varnames[code.co_argcount + code.co_kwonlyargcount]
         if code.co_flags & inspect.CO_VARARGS
         else ""
     )
-    # A list is one array to a parameter that takes one, and a tree of them to any other.
-    operands = {n: a.startswith("ArrayLike") for n, a in annotations.items() if "ArrayLike" in a}
 
     def run_eagerly(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # The common call, with only arrays that are on a device, is known by their places.
@@ -141,8 +149,8 @@ def operation(function: Callable[P, Any]) -> Callable[P, Any]:
             error.without_our_frames()
             raise
 
-    wrapper.__annotations__ = {n: a.replace("Value", "Array") for n, a in annotations.items()}
-    function.__annotations__ = wrapper.__annotations__
+    # Users get an `Array` where the function gives a `Value`.
+    function.__annotations__.pop("return", None)
     return wrapper
 
 
@@ -177,7 +185,9 @@ def staged(function: Callable[P, T]) -> Callable[P, T]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         if state.builder is not None:
             return function(*args, **kwargs)
-        traced = tracer.trace(lambda: function(*args, **kwargs), (), notes=[values.RUNS_ONCE])
+        traced = tracer.trace(
+            lambda: function(*args, **kwargs), (), notes=TraceNotes(runs_once=True)
+        )
         return launcher_for(traced, ())([])
 
     return user_facing(wrapper)

@@ -12,7 +12,7 @@ from typing import Any
 from hostler.artifact import files
 from hostler.errors import ArgumentError, ParseError, TraceError, user_facing
 from hostler.ir import constraints, ops, symbolic
-from hostler.ir.builder import Captured, emit, emit_all, inline
+from hostler.ir.builder import Captured, TraceNotes, emit, emit_all, inline
 from hostler.ir.constraints import Constraint
 from hostler.ir.dims import Size
 from hostler.ir.graph import Graph, Value
@@ -118,7 +118,7 @@ def trace(function: Callable[..., Any], /, *specs: Any, bounds: Bounds | None = 
         types = [*graph.input_types[:count], *(TensorType(x.shape, x.dtype) for x in large)]
         names = [value.name or "" for value in graph.inputs[:count]] + [""] * len(large)
         graph = tracer.trace(
-            with_literals, types, names, isolated=True, notes=[values.NO_CAPTURES]
+            with_literals, types, names, isolated=True, notes=TraceNotes(captures_as_literals=True)
         ).graph
     if any(issubclass(op, ops.CustomDerivative) for op in graph.op_classes):
         graph = rewrite(graph, _without_python_rule)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hostler.errors import TraceError
-from hostler.ir import ops
-from hostler.ir.builder import Builder, Captured, current, emit_all
+from hostler.ir import dims, ops
+from hostler.ir.builder import Builder, Captured, TraceNotes, current, emit_all
 from hostler.ir.dtypes import DType
 from hostler.ir.gc_pause import no_collection
 from hostler.ir.graph import Graph, Value
@@ -95,9 +95,10 @@ def _recapture(value: Value) -> Value:
     if not isinstance(value, Captured):
         return value
     notes = current().notes
-    if isinstance(value.array, Array) or notes.get(values.NO_CAPTURES):
+    if isinstance(value.array, Array) or notes.captures_as_literals:
         return values.capture(value.array)
-    known = notes.setdefault(id(value.source), value)
+    known = notes.captures.setdefault(id(value.source), value)
+    assert isinstance(known, Captured)
     return known if known is value or values.same_bits(known.array, value.array) else value
 
 
@@ -107,17 +108,21 @@ def trace(
     names: Sequence[str] | None = None,
     *,
     isolated: bool = False,
-    notes: Sequence[str] = (),
+    notes: TraceNotes | None = None,
 ) -> Traced:
     """Traces `function(*arrays)`, which returns a tree. It may capture from the current trace."""
-    with no_collection(), Builder(isolated) as builder:
-        builder.notes.update(dict.fromkeys(notes, True))
+    with (
+        no_collection(),
+        dims.as_traced_floats(values.float_of_sizes),
+        Builder(isolated) as builder,
+    ):
+        builder.notes = notes or builder.notes
         arrays = list(map(new_input, parameters, names or [""] * len(parameters)))
         leaves, result_tree = flatten_arrays(function(*arrays), "the function's result")
         graph = builder.finish([values.to_value(leaf) for leaf in leaves])
     position = {value: index for index, value in enumerate(builder.inputs)}
     int_uses = []
-    for (value, dtype), location in builder.notes.get(values.INT_USES, {}).items():
+    for (value, dtype), location in builder.notes.int_uses.items():
         if value.owner is builder.mark:
             use = position[value] if value in position else formula_of(value, position)
             if use is not None:

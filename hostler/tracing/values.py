@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hostler.errors import DTypeError, IndexingError, ShapeError
-from hostler.ir import dtypes, promotion
+from hostler.ir import dtypes, ops, promotion
 from hostler.ir.builder import Captured, current
 from hostler.ir.dims import Dim, Shape
 from hostler.ir.dtypes import DType
@@ -31,9 +31,6 @@ from hostler.runtime.conversion import (
     wide_scalar,
 )
 
-# Keys of `Builder.notes`: the dtypes that traced Python ints had to take; whether the graph is
-# run once, right after tracing; whether it must hold captured arrays as literals.
-INT_USES, RUNS_ONCE, NO_CAPTURES = "int uses", "runs once", "no captures"
 MAX_LITERAL_ELEMENTS = 1024
 
 
@@ -83,9 +80,7 @@ def note_int_use(x: Any, dtype: DType, location: Location | None = None) -> None
         if known is not None:
             check_int_fits(int(known), dtype, location)
         else:
-            current().notes.setdefault(INT_USES, {}).setdefault(
-                (value, dtype), location or user_location()
-            )
+            current().notes.int_uses.setdefault((value, dtype), location or user_location())
 
 
 def _scalar_value(x: Any, dtype: DType) -> Value:
@@ -113,22 +108,22 @@ def _list_value(x: list[Any] | tuple[Any, ...], dtype: DType | None) -> Value:
 
 def capture(x: Any) -> Value:
     """The value that stands for a concrete array from outside the trace, as it is now."""
-    notes = current().notes
-    if notes.get(NO_CAPTURES):
-        if id(x) in notes:
-            return notes[id(x)]
+    held = current().notes.captures
+    if current().notes.captures_as_literals:
+        if id(x) in held:
+            return held[id(x)]
         array = host_array(x)
         return prims.constant(array, array.dtype)
     if isinstance(x, Array):
         key = id(x._data)
-        if key not in notes:
-            notes[key] = Captured(x._type, Array(x._data, x._placed), x)
-        return notes[key]
-    array, known = host_array(x), notes.get(id(x))
+        if key not in held:
+            held[key] = Captured(x._type, Array(x._data, x._placed), x)
+        return held[key]
+    array, known = host_array(x), held.get(id(x))
     # A NumPy array can change between two uses, as a reused buffer does.
-    if known is None or not same_bits(known.array, array):
+    if not isinstance(known, Captured) or not same_bits(known.array, array):
         snapshot = np.array(array, order="C")
-        known = notes[id(x)] = Captured(TensorType(array.shape, array.dtype), snapshot, x)
+        known = held[id(x)] = Captured(TensorType(array.shape, array.dtype), snapshot, x)
     return known
 
 
@@ -149,9 +144,15 @@ def to_traced(x: Any) -> Array:
     weak = type(x) in (int, float, complex)
     x = wide_scalar(x) if weak else x
     # Captured, a scalar is no part of the graph, so other values of it need no new compile.
-    lift = current().notes.get(RUNS_ONCE) and not isinstance(x, Value)
+    lift = current().notes.runs_once and not isinstance(x, Value)
     value = capture(x) if lift else to_value(x)
     return WeakScalar(value) if weak else Array(value)
+
+
+def float_of_sizes(op_name: str, left: Any, right: Any) -> WeakScalar:
+    """Arithmetic on symbolic sizes and Python numbers, as Python's floats would do it."""
+    operands = (prims.constant(x, dtypes.float64) for x in (left, right))
+    return WeakScalar(prims.binary(ops.OPS[op_name](), *operands))
 
 
 def to_axis(axis: Any, rank: int, operation: str) -> int:

@@ -81,13 +81,10 @@ def _invariant_nodes(body: Graph, varies: Sequence[bool]) -> set[Node]:
 
 
 def _copy(nodes: Sequence[Node], known: dict[Value, Value]) -> None:
-    builder = current()
-    outer_location = builder.location
     for node in nodes:
-        builder.location = node.location
-        results = copy_node(node, [known[operand] for operand in node.operands])
+        with current().at(node.location):
+            results = copy_node(node, [known[operand] for operand in node.operands])
         known.update(zip(node.results, results, strict=True))
-    builder.location = outer_location
 
 
 def scan_with_late_products(

@@ -33,11 +33,11 @@ sys.meta_path.insert(0, Watch())
 import hostler as hl
 
 slow = {"lark", "typer", "rich", "scipy", "opt_einsum", "safetensors"}
-print(sorted(slow & sys.modules.keys()), sys.modules["hostler.runtime.devices"]._started)
+print(sorted(slow & sys.modules.keys()), "jaxlib" in sys.modules)
 y = hl.jit(lambda x: hl.sum(x * 2), donate_argnums=0)(hl.asarray([1.0, 2.0]))
 print(y.block_until_ready(), hl.load(hl.export(hl.sin, "f32[]"))(y * 0))
 """)
-    assert printed == ["[] {}", "6.0 0.0"]
+    assert printed == ["[] False", "6.0 0.0"]
 
 
 def test_the_environment_chooses_the_default_device():

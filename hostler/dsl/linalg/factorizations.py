@@ -70,7 +70,7 @@ def _fixed_phase(vectors: Value) -> Value:
     return prims.conj(matrices.phase(prims.take_along(vectors, largest, -2)))
 
 
-@operation
+@operation("x")
 def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Value:
     """The triangular factor of (x + xᴴ) / 2. One that is not positive definite gives NaN."""
     a, dtype = as_matrices(x, "cholesky", square=True)
@@ -78,7 +78,7 @@ def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Value:
     return prims.adjoint(factor) if upper else factor
 
 
-@operation
+@operation("x")
 def qr(x: ArrayLike, /, mode: str = "reduced") -> Any:
     """(Q, R), with Q square in mode "complete"; or R alone in mode "r"."""
     a, dtype = as_matrices(x, "qr")
@@ -87,7 +87,7 @@ def qr(x: ArrayLike, /, mode: str = "reduced") -> Any:
     return r if mode == "r" else QRResult(q, r)
 
 
-@operation
+@operation("x")
 def eigh(x: ArrayLike, /, UPLO: str = "L") -> EigResult:
     """Rising eigenvalues and unit eigenvectors of Hermitian matrices, read from one triangle.
 
@@ -100,14 +100,14 @@ def eigh(x: ArrayLike, /, UPLO: str = "L") -> EigResult:
     )
 
 
-@operation
+@operation("x")
 def eigvalsh(x: ArrayLike, /, UPLO: str = "L") -> Value:
     """The rising eigenvalues of Hermitian matrices, of which one triangle is read."""
     a, dtype = _from_triangle(x, "eigvalsh", UPLO)
     return narrowed(emit(ops.Eigh(vectors=False), a), dtype)
 
 
-@operation
+@operation("x")
 def eig(x: ArrayLike, /) -> EigResult:
     """The complex eigenvalues, in no fixed order, and unit eigenvectors of square matrices."""
     w, v = emit_all(ops.Eig(), promote(as_matrices(x, "eig", square=True)[0], 1j)[0])
@@ -116,7 +116,7 @@ def eig(x: ArrayLike, /) -> EigResult:
     )
 
 
-@operation
+@operation("x")
 def eigvals(x: ArrayLike, /) -> Value:
     """The complex eigenvalues of square matrices, in no fixed order."""
     return emit_all(ops.Eig(), promote(as_matrices(x, "eigvals", square=True)[0], 1j)[0])[0]
@@ -136,7 +136,7 @@ def singular_values(a: Value) -> Value:
     return emit(ops.Svd(vectors=False), a if a.shape[-1] <= a.shape[-2] else prims.adjoint(a))
 
 
-@operation
+@operation("x")
 def svd(x: ArrayLike, /, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     """(U, S, Vh) with `x = U @ diag(S) @ Vh` and S falling; or S alone without `compute_uv`."""
     a, dtype = as_matrices(x, "svd")
@@ -146,7 +146,7 @@ def svd(x: ArrayLike, /, full_matrices: bool = True, compute_uv: bool = True) ->
     return SVDResult(*(narrowed(y, dtype) for y in (u, s, prims.adjoint(v))))
 
 
-@operation
+@operation("x")
 def svdvals(x: ArrayLike, /) -> Value:
     """The singular values, falling."""
     a, dtype = as_matrices(x, "svdvals")

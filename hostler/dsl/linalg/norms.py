@@ -52,7 +52,7 @@ def _vector_norm(x: Value, axes: tuple[int, ...], order: float) -> Value:
     return prims.select(zero, 0, divisor * root)
 
 
-@operation
+@operation("x")
 def vector_norm(
     x: ArrayLike, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2
 ) -> Value:
@@ -65,7 +65,7 @@ def vector_norm(
     return narrowed(found if keepdims else prims.squeeze(found, axes), value.dtype)
 
 
-@operation
+@operation("x")
 def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: Any = "fro") -> Value:
     """The norm of each matrix: "fro", "nuc", ±1 (columns), ±inf (rows) or ±2 (singular values)."""
     a, dtype = as_matrices(x, "matrix_norm")
@@ -85,7 +85,7 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: Any = "fro") ->
     return narrowed(prims.reshape(found, a.shape[:-2] + (1, 1) * keepdims), dtype)
 
 
-@operation
+@operation("x")
 def norm(
     x: ArrayLike, /, ord: Any = None, axis: Any = None, keepdims: bool = False
 ) -> Value | Array:
@@ -103,7 +103,7 @@ def norm(
     return prims.expand_dims(found, axes) if keepdims else found
 
 
-@operation
+@operation("x")
 def cond(x: ArrayLike, /, p: Any = None) -> Value | Array:
     """The condition number in the norm `p`, by default the ratio of the extreme singular values."""
     if p in (None, 2, -2):
@@ -114,7 +114,7 @@ def cond(x: ArrayLike, /, p: Any = None) -> Value | Array:
     return matrix_norm(x, ord=p) * matrix_norm(inv(x), ord=p)
 
 
-@operation
+@operation("x", "tol", "rtol")
 def matrix_rank(
     x: ArrayLike, /, tol: ArrayLike | None = None, *, rtol: ArrayLike | None = None
 ) -> Value:
@@ -132,7 +132,7 @@ def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:
     return manipulation.diagonal(x, offset, -2, -1)
 
 
-@operation
+@operation("x")
 def trace(x: ArrayLike, /, *, offset: int = 0, dtype: Any = None) -> Array:
     """The sum along a diagonal of each matrix."""
     return reductions.sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)

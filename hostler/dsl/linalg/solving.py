@@ -62,7 +62,7 @@ def _factors(a: Value) -> list[Value]:
     return emit_all(ops.Lu(), prims.stop_gradient(a))
 
 
-@operation
+@operation("x1", "x2")
 def solve(x1: ArrayLike, x2: ArrayLike, /) -> Value:
     """The x with `x1 @ x = x2`, by LU with partial pivoting. x2 is one vector, or matrices."""
     system = _System("solve", x1, x2)
@@ -71,7 +71,7 @@ def solve(x1: ArrayLike, x2: ArrayLike, /) -> Value:
     return system.shaped(emit(ops.LuSolve(), *operands))
 
 
-@operation
+@operation("a", "b")
 def solve_triangular(
     a: ArrayLike,
     b: ArrayLike,
@@ -98,21 +98,21 @@ def _inverse(a: Value) -> Value:
     return emit(ops.LuSolve(), a, *_factors(a)[:2], matrices.identity_like(a))
 
 
-@operation
+@operation("x")
 def inv(x: ArrayLike, /) -> Value:
     """The inverse. To apply it, `solve` is quicker and more exact."""
     a, dtype = as_matrices(x, "inv", square=True)
     return narrowed(_inverse(a), dtype)
 
 
-@operation
+@operation("x")
 def det(x: ArrayLike, /) -> Value:
     """The determinant. Its gradient, the cofactors, is right for singular matrices too."""
     a, dtype = as_matrices(x, "det", square=True)
     return narrowed(emit(ops.LuDeterminant(), a, *_factors(a)), dtype)
 
 
-@operation
+@operation("x")
 def slogdet(x: ArrayLike, /) -> SlogdetResult:
     """The determinant's sign and the logarithm of its magnitude: (0, -inf) if it is singular."""
     a, dtype = as_matrices(x, "slogdet", square=True)
@@ -124,7 +124,7 @@ def slogdet(x: ArrayLike, /) -> SlogdetResult:
     return SlogdetResult(narrowed(sign, dtype), narrowed(magnitude, dtype))
 
 
-@operation
+@operation("x")
 def matrix_power(x: ArrayLike, n: int, /) -> Value:
     """x multiplied by itself n times. A negative n takes the inverse."""
     wide, dtype = as_matrices(x, "matrix_power", square=True)
@@ -158,7 +158,7 @@ def _truncated(a: Value, dtype: DType, rtol: Any) -> tuple[Value, Value, Value]:
     return v * matrices.like(inverse, v)[..., None, :], prims.adjoint(u), kept
 
 
-@operation
+@operation("x", "rcond", "rtol")
 def pinv(
     x: ArrayLike, /, rcond: ArrayLike | None = None, *, rtol: ArrayLike | None = None
 ) -> Value:
@@ -170,7 +170,7 @@ def pinv(
     return narrowed(emit(ops.PseudoInverse(), a, left @ right), dtype)
 
 
-@operation
+@operation("a", "b", "rcond")
 def lstsq(a: ArrayLike, b: ArrayLike, /, rcond: ArrayLike | None = None) -> LstsqResult:
     """The shortest x that minimizes `|a @ x - b|`; the squared residuals; a's rank; its S."""
     system = _System("lstsq", a, b, square=False)

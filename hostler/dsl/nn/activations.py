@@ -17,7 +17,7 @@ from hostler.tracing.values import to_axes, to_value
 from hostler.transforms.expand.activations import widened
 
 
-@operation
+@operation("x")
 def relu(x: ArrayLike) -> Value:
     """max(x, 0). Its derivative at 0 is 0."""
     value = to_value(x)
@@ -26,7 +26,7 @@ def relu(x: ArrayLike) -> Value:
     return emit(ops.Relu(), *floats("relu", x))
 
 
-@operation
+@operation("x")
 def gelu(x: ArrayLike, approximate: bool | str = False) -> Value:
     """x Φ(x). With `approximate`, True or "tanh", the form by tanh that GPT-2 uses."""
     ops.Gelu().check_choice("option 'approximate'", approximate, (False, True, "none", "tanh"))
@@ -34,13 +34,13 @@ def gelu(x: ArrayLike, approximate: bool | str = False) -> Value:
     return emit(op, *floats("gelu", x))
 
 
-@operation
+@operation("x")
 def silu(x: ArrayLike) -> Value:
     """x sigmoid(x)."""
     return emit(ops.Silu(), *floats("silu", x))
 
 
-@operation
+@operation("x")
 def sigmoid(x: ArrayLike) -> Value:
     """1 / (1 + exp(-x))."""
     (value,) = floats("sigmoid", x)
@@ -53,21 +53,21 @@ def _softplus(x: Value) -> Value:
     return prims.select(positive, x, 0) + prims.log1p(prims.exp(prims.select(positive, -x, x)))
 
 
-@operation
+@operation("x")
 def softplus(x: ArrayLike) -> Value:
     """log(1 + exp(x)), with no overflow."""
     (value,) = floats("softplus", x)
     return prims.convert(_softplus(widened(value)), value.dtype)
 
 
-@operation
+@operation("x")
 def log_sigmoid(x: ArrayLike) -> Value:
     """log(sigmoid(x)), with no underflow."""
     (value,) = floats("log_sigmoid", x)
     return prims.convert(-_softplus(-widened(value)), value.dtype)
 
 
-@operation
+@operation("x", "alpha")
 def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Value:
     """x above 0, and alpha (exp(x) - 1) elsewhere."""
     value, scale = floats("elu", x, alpha)
@@ -75,7 +75,7 @@ def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Value:
     return prims.select(value > 0, value, prims.convert(below, value.dtype))
 
 
-@operation
+@operation("x", "negative_slope")
 def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Value:
     """x above 0, and `negative_slope` x elsewhere."""
     value, slope = floats("leaky_relu", x, negative_slope)
@@ -97,7 +97,7 @@ def _exponential(
     return prims.convert(emit(op(axes), value), dtype), axes
 
 
-@operation
+@operation("x", "where")
 def softmax(x: ArrayLike, axis: Any = -1, where: ArrayLike | None = None) -> Value:
     """exp(x) over its sum along an axis, or several. Entries where `where` is False get 0.
 
@@ -106,13 +106,13 @@ def softmax(x: ArrayLike, axis: Any = -1, where: ArrayLike | None = None) -> Val
     return _exponential(ops.Softmax, x, axis, where)[0]
 
 
-@operation
+@operation("x", "where")
 def log_softmax(x: ArrayLike, axis: Any = -1, where: ArrayLike | None = None) -> Value:
     """The logarithm of `softmax`, with no underflow. Masked entries get -inf."""
     return _exponential(ops.LogSoftmax, x, axis, where)[0]
 
 
-@operation
+@operation("x", "where")
 def logsumexp(
     x: ArrayLike, axis: Any = None, where: ArrayLike | None = None, *, keepdims: bool = False
 ) -> Value:

@@ -70,7 +70,7 @@ def _with_bias(name: str, y: Value, bias: Value | None, axis: int) -> Value:
     return y if bias is None else y + prims.broadcast(bias, y.shape, [axis])
 
 
-@operation
+@operation("x", "w", "bias")
 def conv(
     x: ArrayLike,
     w: ArrayLike,
@@ -104,7 +104,7 @@ def _check_gradient(name: str, op: ops.Conv, given: Value, x: TensorType, w: Ten
     check_shape(name, "gradient", given, result.shape, f"that is what conv makes of {x} and {w}")
 
 
-@operation
+@operation("gradient", "w")
 def conv_input_gradient(
     gradient: ArrayLike,
     w: ArrayLike,
@@ -127,7 +127,7 @@ def conv_input_gradient(
     return windows.conv_input_gradient(op, given, _flipped(op, kernel, flip_kernel), x.shape)
 
 
-@operation
+@operation("gradient", "x")
 def conv_weight_gradient(
     gradient: ArrayLike,
     x: ArrayLike,
@@ -150,7 +150,7 @@ def conv_weight_gradient(
     return _flipped(op, windows.conv_kernel_gradient(op, given, data, w.shape), flip_kernel)
 
 
-@operation
+@operation("x", "w", "bias")
 def conv_transpose(
     x: ArrayLike,
     w: ArrayLike,

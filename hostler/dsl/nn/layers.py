@@ -17,7 +17,7 @@ from hostler.tracing.eager import operation
 from hostler.tracing.values import to_axis, to_size, to_value
 
 
-@operation
+@operation("x", "w", "b")
 def linear(
     x: ArrayLike,
     w: ArrayLike,
@@ -40,7 +40,7 @@ def linear(
     return emit(op, *filter(None, floats("linear", x, w, b, optional=1)))
 
 
-@operation
+@operation("q", "k", "v", "mask", "bias")
 def attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -90,7 +90,7 @@ def embedding(indices: ArrayLike, table: ArrayLike, *, mode: str | None = None) 
     return take(table, indices, axis=0, mode=mode)
 
 
-@operation
+@operation("x")
 def one_hot(
     x: ArrayLike, num_classes: Any, *, dtype: Any = dtypes.float32, axis: int = -1
 ) -> Value:

@@ -15,7 +15,7 @@ from hostler.tracing.values import to_axis, to_int, to_value
 from hostler.transforms.expand.activations import widened
 
 
-@operation
+@operation("logits", "labels")
 def cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,

@@ -14,7 +14,7 @@ from hostler.tracing.values import to_axes, to_value
 from hostler.transforms.expand.activations import widened
 
 
-@operation
+@operation("key", "x")
 def dropout(
     key: ArrayLike, x: ArrayLike, rate: float = 0.5, *, training: bool = True, shared_axes: Any = ()
 ) -> Value:

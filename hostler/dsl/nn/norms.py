@@ -44,7 +44,7 @@ def _affine(name: str, x: Value, y: Value, weight: Any, bias: Any, axes: ops.Axe
     return prims.convert(y, x.dtype)
 
 
-@operation
+@operation("x", "weight", "bias")
 def layer_norm(
     x: ArrayLike,
     weight: ArrayLike | None = None,
@@ -60,7 +60,7 @@ def layer_norm(
     return _affine("layer_norm", value, y, weight, bias, axes)
 
 
-@operation
+@operation("x", "weight")
 def rms_norm(
     x: ArrayLike, weight: ArrayLike | None = None, eps: float = 1e-6, *, axis: Any = -1
 ) -> Value:
@@ -72,7 +72,7 @@ def rms_norm(
     return _affine("rms_norm", value, y, weight, None, axes)
 
 
-@operation
+@operation("x", "weight", "bias")
 def group_norm(
     x: ArrayLike,
     groups: int,
@@ -105,7 +105,7 @@ def _channel_axis(name: str, x: Value, channels_last: bool) -> int:
     return to_axis(-1 if channels_last else 1, x.rank, name)
 
 
-@operation
+@operation("x", "mean", "variance", "weight", "bias")
 def batch_norm(
     x: ArrayLike,
     mean: ArrayLike,

@@ -63,7 +63,7 @@ def _plan(
     }, asked
 
 
-@operation
+@operation("x")
 def max_pool(
     x: ArrayLike,
     window: Any,
@@ -86,7 +86,7 @@ def max_pool(
     return (largest, emit(ops.PoolArgmax(**plan), value)) if return_indices else largest
 
 
-@operation
+@operation("x")
 def avg_pool(
     x: ArrayLike,
     window: Any,

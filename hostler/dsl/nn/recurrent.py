@@ -105,7 +105,7 @@ def _one_step(name: str, cell: _Cell, *operands: Any) -> Values:
     return layer.step(layer.gates, layer.start)
 
 
-@operation
+@operation("gates", "hidden", "weight_hh", "bias")
 def rnn_cell(
     gates: ArrayLike, hidden: ArrayLike, weight_hh: ArrayLike, bias: ArrayLike | None = None
 ) -> Value:
@@ -113,7 +113,7 @@ def rnn_cell(
     return _one_step("rnn_cell", _ELMAN, gates, weight_hh, bias, hidden)[0]
 
 
-@operation
+@operation("gates", "weight_hh", "bias", "hidden")
 def rnn_scan(
     gates: ArrayLike,
     weight_hh: ArrayLike,
@@ -126,7 +126,7 @@ def rnn_scan(
     return _Layer("rnn_scan", _ELMAN, [gates, weight_hh, bias, hidden], True).scan(reverse)[0]
 
 
-@operation
+@operation("gates", "hidden", "weight_hh", "bias")
 def gru_cell(
     gates: ArrayLike, hidden: ArrayLike, weight_hh: ArrayLike, bias: ArrayLike | None = None
 ) -> Value:
@@ -134,7 +134,7 @@ def gru_cell(
     return _one_step("gru_cell", _GRU, gates, weight_hh, bias, hidden)[0]
 
 
-@operation
+@operation("gates", "weight_hh", "bias", "hidden")
 def gru_scan(
     gates: ArrayLike,
     weight_hh: ArrayLike,
@@ -147,7 +147,7 @@ def gru_scan(
     return _Layer("gru_scan", _GRU, [gates, weight_hh, bias, hidden], True).scan(reverse)[0]
 
 
-@operation
+@operation("gates", "hidden", "cell", "weight_hh", "bias")
 def lstm_cell(
     gates: ArrayLike,
     hidden: ArrayLike,
@@ -159,7 +159,7 @@ def lstm_cell(
     return tuple(_one_step("lstm_cell", _LSTM, gates, weight_hh, bias, hidden, cell))
 
 
-@operation
+@operation("gates", "weight_hh", "bias", "hidden", "cell")
 def lstm_scan(
     gates: ArrayLike,
     weight_hh: ArrayLike,

@@ -95,7 +95,7 @@ def copy(x: ArrayLike, /) -> Array:
     return asarray(x, copy=True)
 
 
-@operation
+@operation("x")
 def _convert(x: ArrayLike, dtype: DType | None) -> Value:
     return to_value(x, dtype)
 
@@ -108,7 +108,7 @@ def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: PlaceLike 
     return asarray(x, dtypes.as_dtype(dtype), device=device, copy=copy or None)
 
 
-@operation
+@operation("fill_value")
 def _fill(shape: Any, fill_value: ArrayLike, dtype: DType | None, device: PlaceLike) -> Value:
     return prims.broadcast_to(to_value(fill_value, dtype), shape)
 
@@ -167,7 +167,7 @@ def empty_like(x: ArrayLike, /, dtype: Any = None, *, device: PlaceLike = None) 
     return full_like(x, 0, dtype, device=device)
 
 
-@operation
+@operation("start", "step")
 def _steps(
     count: Size, start: ArrayLike, step: ArrayLike, dtype: DType, device: PlaceLike
 ) -> Value:
@@ -175,7 +175,7 @@ def _steps(
     return prims.convert(first + stride * prims.iota([count], 0, first.dtype), dtype)
 
 
-@operation
+@operation()
 def _iota(count: Size, dtype: DType, device: PlaceLike) -> Value:
     return prims.convert(prims.iota([count], 0, dtypes.accumulator(dtype)), dtype)
 
@@ -236,7 +236,7 @@ def arange(
     return _steps(count, pair[0], pair[1], wanted, device=device)
 
 
-@operation
+@operation("start", "stop")
 def _linspace(
     start: ArrayLike, stop: ArrayLike, num: Size, dtype: DType, endpoint: bool, device: PlaceLike
 ) -> Value:
@@ -284,7 +284,7 @@ def _above_diagonal(rows: Size, columns: Size, k: int) -> Value:
     return prims.iota((rows, columns), 1) - prims.iota((rows, columns), 0) - offset
 
 
-@operation
+@operation()
 def eye(
     n_rows: int,
     n_cols: int | None = None,
@@ -311,21 +311,21 @@ def _matrices(x: ArrayLike, name: str) -> Value:
     return value
 
 
-@operation
+@operation("x")
 def tril(x: ArrayLike, /, k: int = 0) -> Value:
     """The matrices with zeros above the diagonal k."""
     value = _matrices(x, "tril")
     return prims.select(_above_diagonal(value.shape[-2], value.shape[-1], k) <= 0, value, 0)
 
 
-@operation
+@operation("x")
 def triu(x: ArrayLike, /, k: int = 0) -> Value:
     """The matrices with zeros below the diagonal k."""
     value = _matrices(x, "triu")
     return prims.select(_above_diagonal(value.shape[-2], value.shape[-1], k) >= 0, value, 0)
 
 
-@operation
+@operation("arrays")
 def meshgrid(*arrays: ArrayLike, indexing: str = "xy") -> tuple[Value, ...]:
     """One grid per vector. With "xy" the first two axes are swapped, and with "ij" they are not."""
     check_choice(indexing, ("xy", "ij"), "the indexing of meshgrid")

@@ -111,7 +111,7 @@ def _order(terms: list[_Term], result: list[int], sizes: dict[int, Size]) -> lis
     return list(opt_einsum.paths.auto(inputs, frozenset(result), guesses))
 
 
-@operation
+@operation(lists="operands")
 def _einsum(subscripts: str, operands: Sequence[ArrayLike]) -> Value:
     terms, result = _parse(subscripts, promote(*operands))
     sizes = _sizes(terms)

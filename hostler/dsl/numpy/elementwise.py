@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +32,7 @@ _MAX_UNROLLED_EXPONENT = 8
 def _named(function: Callable[..., Value], name: str, doc: str) -> Callable[..., Array]:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
-    return operation(function)
+    return operation(*inspect.signature(function).parameters)(function)
 
 
 def _unary(name: str, formula: Formula, doc: str, inexact: bool = True) -> Unary:
@@ -152,7 +153,7 @@ greater = _binary("greater", ops.Gt(), "`x1 > x2`.")
 greater_equal = _binary("greater_equal", ops.Ge(), "`x1 >= x2`.")
 
 
-@operation
+@operation("x")
 def _integer_power(x: ArrayLike, exponent: int) -> Value:
     value = to_value(x, result_dtype(x, exponent))
     return prims.convert(formulas.integer_power(formulas.widened(value), exponent), value.dtype)
@@ -171,7 +172,7 @@ def pow(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return _integer_power(x1, x2) if unrolled else _power(x1, x2)
 
 
-@operation
+@operation("x")
 def round(x: ArrayLike, /, decimals: int = 0) -> Value:
     """To the nearest multiple of `10 ** -decimals`, and from a half to the even one."""
     value, places = to_value(x), int(to_size(decimals))
@@ -191,7 +192,7 @@ def round(x: ArrayLike, /, decimals: int = 0) -> Value:
     return formulas.by_parts(nearest, value)
 
 
-@operation
+@operation("x", "low", "high")
 def _clip(x: ArrayLike, low: ArrayLike | None, high: ArrayLike | None) -> Value:
     value = to_value(x)
     bounds = [bound for bound in (low, high) if bound is not None]
@@ -216,14 +217,14 @@ def clip(x: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = 
     return _clip(x, min, max)
 
 
-@operation
+@operation("condition", "x1", "x2")
 def select(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Value:
     """`where`, with its three arguments."""
     operands = to_value(condition, dtypes.bool_), *promote(x1, x2)
     return emit(ops.Select(), *prims.broadcast_together(*operands, operation="where"))
 
 
-@operation
+@operation("a", "b", "rtol", "atol")
 def isclose(
     a: ArrayLike,
     b: ArrayLike,
@@ -240,7 +241,7 @@ def isclose(
     return close | (prims.is_nan(x) & prims.is_nan(y)) if equal_nan else close
 
 
-@operation
+@operation("x", "nan", "posinf", "neginf")
 def nan_to_num(
     x: ArrayLike,
     /,

@@ -126,13 +126,13 @@ def _other_way(norm: Norm) -> Norm:
     return {None: "forward", "backward": "forward", "forward": "backward"}.get(norm, norm)
 
 
-@operation
+@operation("x")
 def fft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Value:
     """The discrete Fourier transform along one axis."""
     return _transform("fft", "fft", x, _one(n), axis, norm)
 
 
-@operation
+@operation("x")
 def fftn(x: ArrayLike, /, s: Sizes = None, axes: Axis = None, norm: Norm = "backward") -> Value:
     """`fft` over several axes, by default all."""
     return _transform("fftn", "fft", x, s, axes, norm)
@@ -143,13 +143,13 @@ def fft2(x: ArrayLike, /, s: Sizes = None, axes: Axis = (-2, -1), norm: Norm = "
     return fftn(x, s, axes, norm)
 
 
-@operation
+@operation("x")
 def ifft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Value:
     """The inverse transform along one axis."""
     return _transform("ifft", "ifft", x, _one(n), axis, norm)
 
 
-@operation
+@operation("x")
 def ifftn(x: ArrayLike, /, s: Sizes = None, axes: Axis = None, norm: Norm = "backward") -> Value:
     """`ifft` over several axes, by default all."""
     return _transform("ifftn", "ifft", x, s, axes, norm)
@@ -162,13 +162,13 @@ def ifft2(
     return ifftn(x, s, axes, norm)
 
 
-@operation
+@operation("x")
 def rfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Value:
     """The transform of a real signal, without its negative frequencies, along one axis."""
     return _transform("rfft", "rfft", x, _one(n), axis, norm)
 
 
-@operation
+@operation("x")
 def rfftn(x: ArrayLike, /, s: Sizes = None, axes: Axis = None, norm: Norm = "backward") -> Value:
     """`rfft` over several axes, by default all. The last of them is the halved one."""
     return _transform("rfftn", "rfft", x, s, axes, norm)
@@ -181,13 +181,13 @@ def rfft2(
     return rfftn(x, s, axes, norm)
 
 
-@operation
+@operation("x")
 def irfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Value:
     """The real signal that has these non-negative frequencies, along one axis."""
     return _transform("irfft", "irfft", x, _one(n), axis, norm)
 
 
-@operation
+@operation("x")
 def irfftn(x: ArrayLike, /, s: Sizes = None, axes: Axis = None, norm: Norm = "backward") -> Value:
     """`irfft` over several axes, by default all. The last of them is the halved one."""
     return _transform("irfftn", "irfft", x, s, axes, norm)
@@ -200,13 +200,13 @@ def irfft2(
     return irfftn(x, s, axes, norm)
 
 
-@operation
+@operation("x")
 def hfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Value:
     """The real spectrum of a signal with Hermitian symmetry, of which x is the first half."""
     return _transform("hfft", "irfft", prims.conj(to_value(x)), _one(n), axis, _other_way(norm))
 
 
-@operation
+@operation("x")
 def ihfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Value:
     """The inverse of `hfft`."""
     return prims.conj(_transform("ihfft", "rfft", x, _one(n), axis, _other_way(norm)))
@@ -218,7 +218,7 @@ def _frequencies(cycles: Value, n: Any, spacing: ArrayLike, dtype: Any) -> Value
     return prims.convert(prims.convert(cycles, wide) / (to_value(spacing, wide) * n), wanted)
 
 
-@operation
+@operation("d")
 def fftfreq(
     n: int, /, d: ArrayLike = 1.0, *, dtype: Any = None, device: DeviceLike = None
 ) -> Value:
@@ -228,7 +228,7 @@ def fftfreq(
     return _frequencies(prims.select(index < (size + 1) // 2, index, index - size), size, d, dtype)
 
 
-@operation
+@operation("d")
 def rfftfreq(
     n: int, /, d: ArrayLike = 1.0, *, dtype: Any = None, device: DeviceLike = None
 ) -> Value:
@@ -243,13 +243,13 @@ def _shifted(x: ArrayLike, axes: Axis, direction: int) -> Array:
     return manipulation.roll(value, [direction * (value.shape[a] // 2) for a in listed], listed)
 
 
-@operation
+@operation("x")
 def fftshift(x: ArrayLike, /, axes: Axis = None) -> Array:
     """The spectrum with its zero frequency moved to the middle."""
     return _shifted(x, axes, 1)
 
 
-@operation
+@operation("x")
 def ifftshift(x: ArrayLike, /, axes: Axis = None) -> Array:
     """The inverse of `fftshift`."""
     return _shifted(x, axes, -1)

@@ -43,7 +43,7 @@ def _default_fill(dtype: DType) -> Any:
     return dtypes.finite_range(dtype)[0 if dtype in dtypes.SIGNED else 1]
 
 
-@operation
+@operation("x", "fill", lists="numbers")
 def _read(
     x: ArrayLike, plan: Plan, numbers: Sequence[ArrayLike], mode: str | None, fill: ArrayLike | None
 ) -> Value:
@@ -56,7 +56,7 @@ def _read(
     )
 
 
-@operation
+@operation("x", "update", lists="numbers")
 def _write(
     x: ArrayLike,
     plan: Plan,
@@ -72,7 +72,7 @@ def _write(
     )
 
 
-@operation
+@operation("x", "mask", "update")
 def _write_where(
     x: ArrayLike, mask: ArrayLike, axis: int, update: ArrayLike, combine: str
 ) -> Value:

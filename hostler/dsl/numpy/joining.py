@@ -25,7 +25,7 @@ def _parts(arrays: Sequence[ArrayLike], name: str) -> list[Value]:
     return promote(*listed)
 
 
-@operation
+@operation(lists="arrays")
 def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Value:
     """The arrays, joined along an axis. With None they are flattened first."""
     parts = _parts(arrays, "concat")
@@ -34,7 +34,7 @@ def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Value:
     return prims.concat(parts, to_axis(axis, parts[0].rank, "concat"))
 
 
-@operation
+@operation(lists="arrays")
 def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Value:
     """The arrays, joined along a new axis."""
     first, *rest = parts = _parts(arrays, "stack")
@@ -45,20 +45,20 @@ def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Value:
     return prims.stack(parts, to_axis(axis, first.rank + 1, "stack"))
 
 
-@operation
+@operation(lists="arrays")
 def vstack(arrays: Sequence[ArrayLike], /) -> Value:
     """The arrays, joined along the first axis, with vectors as rows."""
     return prims.concat([with_rank(part, 2) for part in _parts(arrays, "vstack")], 0)
 
 
-@operation
+@operation(lists="arrays")
 def hstack(arrays: Sequence[ArrayLike], /) -> Value:
     """The arrays, joined along the second axis. Vectors are joined end to end."""
     parts = [with_rank(part, 1) for part in _parts(arrays, "hstack")]
     return prims.concat(parts, min(parts[0].rank - 1, 1))
 
 
-@operation
+@operation(lists="arrays")
 def column_stack(arrays: Sequence[ArrayLike], /) -> Value:
     """The arrays, joined along the second axis, with vectors as columns."""
     parts = _parts(arrays, "column_stack")
@@ -70,7 +70,7 @@ def append(x: ArrayLike, /, values: ArrayLike, axis: int | None = None) -> Array
     return concat([x, values], axis)
 
 
-@operation
+@operation("x")
 def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Value, ...]:
     """The slices of x along an axis, each without that axis."""
     value = to_value(x)
@@ -102,13 +102,13 @@ def _split(x: ArrayLike, places: Any, axis: int, evenly: bool) -> list[Value]:
     return parts
 
 
-@operation
+@operation("x")
 def split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> list[Value]:
     """x cut into a number of equal parts, or cut at a list of positions."""
     return _split(x, indices_or_sections, axis, evenly=True)
 
 
-@operation
+@operation("x")
 def array_split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> list[Value]:
     """As `split`, but the first parts may be one longer than the rest."""
     return _split(x, indices_or_sections, axis, evenly=False)

@@ -17,7 +17,7 @@ from hostler.tracing.eager import operation
 from hostler.tracing.values import to_axes, to_axis, to_shape, to_size, to_value
 
 
-@operation
+@operation("x")
 def reshape(x: ArrayLike, /, shape: Any, *, copy: bool | None = None) -> Value:
     """The same elements, in row-major order, in another shape. One size may be -1."""
     value, sizes = to_value(x), list(to_shape(shape))
@@ -34,13 +34,13 @@ def reshape(x: ArrayLike, /, shape: Any, *, copy: bool | None = None) -> Value:
     return prims.reshape(value, sizes)
 
 
-@operation
+@operation("x")
 def ravel(x: ArrayLike, /) -> Value:
     """The elements as one vector, in row-major order."""
     return flattened(to_value(x))
 
 
-@operation
+@operation("x")
 def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Value:
     """x with axes of size 1 at these positions of the result."""
     value = to_value(x)
@@ -48,7 +48,7 @@ def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Value:
     return prims.expand_dims(value, to_axes(axis, value.rank + added, "expand_dims"))
 
 
-@operation
+@operation("x")
 def squeeze(x: ArrayLike, /, axis: Axis = None) -> Value:
     """x without these axes of size 1. None means every axis that is known to have size 1."""
     value = to_value(x)
@@ -66,26 +66,26 @@ def with_rank(x: Value, rank: int) -> Value:
     return prims.reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
-@operation
+@operation("x")
 def atleast_1d(x: ArrayLike, /) -> Value:
     """x, with a scalar as a vector of one element."""
     return with_rank(to_value(x), 1)
 
 
-@operation
+@operation("x")
 def atleast_2d(x: ArrayLike, /) -> Value:
     """x, with a scalar or a vector as a matrix of one row."""
     return with_rank(to_value(x), 2)
 
 
-@operation
+@operation("x")
 def permute_dims(x: ArrayLike, /, axes: Sequence[int]) -> Value:
     """Axis i of the result is axis `axes[i]` of x."""
     value = to_value(x)
     return prims.transpose(value, to_axes(axes, value.rank, "permute_dims"))
 
 
-@operation
+@operation("x")
 def transpose(x: ArrayLike, /, axes: Sequence[int] | None = None) -> Value:
     """As `permute_dims`. By default the axes are reversed."""
     value = to_value(x)
@@ -93,7 +93,7 @@ def transpose(x: ArrayLike, /, axes: Sequence[int] | None = None) -> Value:
     return prims.transpose(value, order[::-1] if axes is None else order)
 
 
-@operation
+@operation("x")
 def matrix_transpose(x: ArrayLike, /) -> Value:
     """x with its last two axes swapped."""
     value = to_value(x)
@@ -102,7 +102,7 @@ def matrix_transpose(x: ArrayLike, /) -> Value:
     return prims.matrix_transpose(value)
 
 
-@operation
+@operation("x")
 def swapaxes(x: ArrayLike, /, axis1: int, axis2: int) -> Value:
     """x with two axes swapped."""
     value = to_value(x)
@@ -110,7 +110,7 @@ def swapaxes(x: ArrayLike, /, axis1: int, axis2: int) -> Value:
     return prims.transpose(value, [{a: b, b: a}.get(axis, axis) for axis in range(value.rank)])
 
 
-@operation
+@operation("x")
 def moveaxis(x: ArrayLike, source: Axis, destination: Axis, /) -> Value:
     """x with some axes moved to new positions, and the others in their order."""
     value = to_value(x)
@@ -123,13 +123,13 @@ def moveaxis(x: ArrayLike, source: Axis, destination: Axis, /) -> Value:
     )
 
 
-@operation
+@operation("x")
 def broadcast_to(x: ArrayLike, /, shape: Any) -> Value:
     """x repeated along new leading axes, and along those of size 1."""
     return prims.broadcast_to(to_value(x), to_shape(shape))
 
 
-@operation
+@operation("arrays")
 def broadcast_arrays(*arrays: ArrayLike) -> tuple[Value, ...]:
     """The arrays, each in the shape that all broadcast to."""
     return tuple(prims.broadcast_together(*map(to_value, arrays)))
@@ -141,7 +141,7 @@ def broadcast_shapes(*shapes: Any) -> Shape:
     return prims.common_shape(map(to_shape, shapes))
 
 
-@operation
+@operation("x")
 def flip(x: ArrayLike, /, axis: Axis = None) -> Value:
     """x in reverse order along these axes, by default all."""
     value = to_value(x)
@@ -164,7 +164,7 @@ def _roll_axis(x: Value, shift: ArrayLike, axis: int) -> Value:
     return prims.dynamic_slice(prims.concat([x, x], axis), starts, x.shape)
 
 
-@operation
+@operation("x", lists="shifts")
 def _roll(x: ArrayLike, shifts: Sequence[ArrayLike], axes: Sequence[int] | None) -> Value:
     value = to_value(x)
     rolled, listed = (flattened(value), [0]) if axes is None else (value, list(axes))
@@ -182,7 +182,7 @@ def roll(x: ArrayLike, /, shift: Any, axis: Axis = None) -> Array:
     return _roll(x, shifts, axis if axis is None or isinstance(axis, Sequence) else [axis])
 
 
-@operation
+@operation("x")
 def tile(x: ArrayLike, repetitions: Any, /) -> Value:
     """Whole copies of x, so many along each axis."""
     counts = to_shape(repetitions)
@@ -206,7 +206,7 @@ def diagonal_of(x: Value, first: int, second: int, offset: int = 0) -> Value:
     return prims.move_axis(prims.take(x, [first, second], [steps + row, steps + column]), 0, -1)
 
 
-@operation
+@operation("x")
 def diagonal(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
     """The diagonal of two axes, by default the first two, as the last axis of the result."""
     value = to_value(x)
@@ -214,7 +214,7 @@ def diagonal(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -
     return diagonal_of(value, first, second, int(to_size(offset)))
 
 
-@operation
+@operation("x")
 def diag(x: ArrayLike, /, k: int = 0) -> Value:
     """The diagonal k of a matrix, or the matrix that has a vector as that diagonal."""
     value, offset = to_value(x), int(to_size(k))
@@ -227,7 +227,7 @@ def diag(x: ArrayLike, /, k: int = 0) -> Value:
     return prims.pad(square, edges, edges[::-1])
 
 
-@operation
+@operation("x", "start")
 def _narrow(x: ArrayLike, axis: int, start: ArrayLike, length: Any) -> Value:
     value = to_value(x)
     size = value.shape[axis]

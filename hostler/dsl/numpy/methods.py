@@ -1,4 +1,4 @@
-"""Gives `Array` its operators, its assignment, and the methods that are named after functions."""
+"""The operators of `Array`, its assignment, and its methods that are named after functions."""
 
 from __future__ import annotations
 
@@ -26,7 +26,6 @@ from hostler.dsl.numpy.arguments import check_choice, holds_kind, is_weak
 from hostler.errors import ArgumentError, DTypeError, ShapeError, TraceError, user_facing
 from hostler.ir import dtypes, promotion
 from hostler.ir.builder import Captured, state
-from hostler.ir.dims import Dim
 from hostler.runtime.array import Array, WeakScalar
 from hostler.runtime.conversion import is_array_like, result_kind
 from hostler.runtime.devices import DeviceLike
@@ -113,20 +112,6 @@ def _operator(function: Function, reflected: bool = False) -> Function:
     return method
 
 
-def _size_operator(name: str, function: Function, reflected: bool) -> Function:
-    """With a float or `/`, a symbolic size is a traced Python int: `x.sum() * (1 / n)` works."""
-    on_sizes = getattr(Dim, name, lambda self, other: NotImplemented)
-
-    def method(self: Dim, other: Any, /) -> Any:
-        divides = function is elementwise.divide and isinstance(other, int | Dim)
-        inverts = name == "__pow__" and type(other) is int and other < 0
-        if state.builder is None or not (type(other) is float or divides or inverts):
-            return on_sizes(self, other)
-        return _among_python_scalars(function, *((other, self) if reflected else (self, other)))
-
-    return method
-
-
 def _can_change(x: Array) -> bool:
     """Whether x belongs to the function that is running. A trace must not leak into any other."""
     if state.builder is None or x._placed is not None:
@@ -209,44 +194,39 @@ def _namespace(self: Array, /, *, api_version: str | None = None) -> Any:
     return sys.modules["hostler"]
 
 
-def attach() -> None:
-    members: dict[str, Any] = {
-        **{f"__{name}__": _unary_operator(f) for name, f in _UNARY.items()},
-        **{f"__{name}__": _operator(f) for name, f in (_ARITHMETIC | _COMPARISONS).items()},
-        **{f"__r{name}__": _operator(f, reflected=True) for name, f in _ARITHMETIC.items()},
-        **{f"__i{name}__": _in_place(f) for name, f in _ARITHMETIC.items()},
-        **{
-            name: _method(getattr(module, name))
-            for module, names in _METHODS.items()
-            for name in names.split()
-        },
-        "__divmod__": lambda self, other, /: (
-            operator.floordiv(self, other),
-            operator.mod(self, other),
-        ),
-        "__round__": lambda self, digits=0, /: elementwise.round(self, digits),
-        "__getitem__": lambda self, key, /: indexing.get(self, key),
-        "__setitem__": _setitem,
-        "__array_namespace__": _namespace,
-        "__copy__": creation.copy,
-        "__deepcopy__": lambda self, memo: creation.copy(self),
-        "__contains__": lambda self, item: bool(reductions.any(self == item)),
-        "at": property(indexing.At, doc=indexing.Selected.__doc__),
-        "T": property(manipulation.transpose),
-        "mT": property(manipulation.matrix_transpose),
-        "real": property(elementwise.real),
-        "imag": property(elementwise.imag),
-        "conjugate": elementwise.conj,
-        "flatten": manipulation.ravel,
-        "reshape": _reshape,
-        "transpose": _transpose,
-        "permute": _transpose,
-        "to_device": _to_device,
-        "__dlpack__": dlpack.to_dlpack,
-        "__dlpack_device__": dlpack.dlpack_device,
-    }
-    for name, member in members.items():
-        setattr(Array, name, member)
-    for word in ("add", "sub", "mul", "truediv", "pow"):
-        for name, reflected in ((f"__{word}__", False), (f"__r{word}__", True)):
-            setattr(Dim, name, _size_operator(name, _ARITHMETIC[word], reflected))
+# `Array` lists these names, and looks each up here when it is first used.
+MEMBERS: dict[str, Any] = {
+    **{f"__{name}__": _unary_operator(f) for name, f in _UNARY.items()},
+    **{f"__{name}__": _operator(f) for name, f in (_ARITHMETIC | _COMPARISONS).items()},
+    **{f"__r{name}__": _operator(f, reflected=True) for name, f in _ARITHMETIC.items()},
+    **{f"__i{name}__": _in_place(f) for name, f in _ARITHMETIC.items()},
+    **{
+        name: _method(getattr(module, name))
+        for module, names in _METHODS.items()
+        for name in names.split()
+    },
+    "__divmod__": lambda self, other, /: (
+        operator.floordiv(self, other),
+        operator.mod(self, other),
+    ),
+    "__round__": lambda self, digits=0, /: elementwise.round(self, digits),
+    "__getitem__": lambda self, key, /: indexing.get(self, key),
+    "__setitem__": _setitem,
+    "__array_namespace__": _namespace,
+    "__copy__": creation.copy,
+    "__deepcopy__": lambda self, memo: creation.copy(self),
+    "__contains__": lambda self, item: bool(reductions.any(self == item)),
+    "at": property(indexing.At, doc=indexing.Selected.__doc__),
+    "T": property(manipulation.transpose),
+    "mT": property(manipulation.matrix_transpose),
+    "real": property(elementwise.real),
+    "imag": property(elementwise.imag),
+    "conjugate": elementwise.conj,
+    "flatten": manipulation.ravel,
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "permute": _transpose,
+    "to_device": _to_device,
+    "__dlpack__": dlpack.to_dlpack,
+    "__dlpack_device__": dlpack.dlpack_device,
+}

@@ -63,7 +63,7 @@ def _margin(x: Value, axis: int, first: Size, width: Size, mode: str) -> Value:
     return prims.move_axis(prims.take(x, [axis], [sources]), 0, axis)
 
 
-@operation
+@operation("x", lists="fills")
 def _pad(
     x: ArrayLike, widths: tuple[tuple[Size, Size], ...], mode: str, fills: Sequence[ArrayLike]
 ) -> Value:

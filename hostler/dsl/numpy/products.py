@@ -72,7 +72,7 @@ def _over_batch(name: str, x: Value, y: Value, left: str, right: str, result: st
     return prims.reshape(product, batch + product.shape[product.rank - len(result) :])
 
 
-@operation
+@operation("x1", "x2")
 def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Value:
     """The matrix product, over batch axes that broadcast. A vector has no axis of its own left."""
     x, y = promote(x1, x2)
@@ -98,7 +98,7 @@ def _tensordot(name: str, x: Value, y: Value, left: Any, right: Any) -> Value:
     return _dot(ops.DotGeneral(pairs), x, y)
 
 
-@operation
+@operation("x1", "x2")
 def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: Any = 2) -> Value:
     """Sums products over the last `axes` of x1 and the first of x2, or over two lists of axes."""
     x, y = promote(x1, x2)
@@ -109,7 +109,7 @@ def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: Any = 2) -> Value:
     return _tensordot("tensordot", x, y, range(-count, 0), range(count))
 
 
-@operation
+@operation("a", "b")
 def dot(a: ArrayLike, b: ArrayLike, /) -> Value | Array:
     """NumPy's `dot`: sums over the last axis of a and the last but one, or only one, of b."""
     x, y = promote(a, b)
@@ -118,14 +118,14 @@ def dot(a: ArrayLike, b: ArrayLike, /) -> Value | Array:
     return _tensordot("dot", x, y, -1, max(y.rank - 2, 0))
 
 
-@operation
+@operation("a", "b")
 def inner(a: ArrayLike, b: ArrayLike, /) -> Value | Array:
     """Sums products over the last axis of each."""
     x, y = promote(a, b)
     return _tensordot("inner", x, y, -1, -1) if x.rank and y.rank else elementwise.multiply(x, y)
 
 
-@operation
+@operation("a", "b")
 def vdot(a: ArrayLike, b: ArrayLike, /) -> Value:
     """The dot product of the flattened arrays, with a conjugated."""
     x, y = map(flattened, promote(a, b))
@@ -136,7 +136,7 @@ def _vectors_last(name: str, x1: ArrayLike, x2: ArrayLike, axis: int) -> list[Va
     return [prims.move_axis(x, to_axis(axis, x.rank, name), -1) for x in promote(x1, x2)]
 
 
-@operation
+@operation("x1", "x2")
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Value:
     """The dot products of vectors along an axis, with x1 conjugated. The other axes broadcast."""
     x, y = _vectors_last("vecdot", x1, x2, axis)
@@ -144,13 +144,13 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Value:
     return _over_batch("vecdot", prims.conj(x), y, "i", "i", "")
 
 
-@operation
+@operation("x1", "x2")
 def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """The matrix of each element of x1 times each of x2."""
     return elementwise.multiply(flattened(to_value(x1))[:, None], flattened(to_value(x2)))
 
 
-@operation
+@operation("x1", "x2")
 def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Value:
     """The cross products of vectors of 3 elements along an axis. The other axes broadcast."""
     x, y = _vectors_last("cross", x1, x2, axis)
@@ -160,7 +160,7 @@ def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Value:
     return prims.stack(parts, axis)
 
 
-@operation
+@operation("a", "b")
 def kron(a: ArrayLike, b: ArrayLike, /) -> Value:
     """The Kronecker product: a block of b for each element of a."""
     x, y = promote(a, b)

@@ -46,7 +46,7 @@ def _masked(x: Value, where: ArrayLike | None, identity: Any) -> Value:
     return x if where is None else prims.select(_mask(where, x), x, identity)
 
 
-@operation
+@operation("x", "where")
 def sum(
     x: ArrayLike,
     /,
@@ -62,7 +62,7 @@ def sum(
     return fold(value, to_axes(axis, value.rank, "sum"), keepdims)
 
 
-@operation
+@operation("x", "where")
 def prod(
     x: ArrayLike,
     /,
@@ -98,7 +98,7 @@ def _inexact(x: ArrayLike, dtype: Any) -> Value:
     return promote(to_value(x, optional_dtype(dtype)), inexact=True)[0]
 
 
-@operation
+@operation("x", "where")
 def mean(
     x: ArrayLike,
     /,
@@ -123,7 +123,7 @@ def _variance(
     return prims.reduce_sum(squares, axes, keepdims) / freedom
 
 
-@operation
+@operation("x", "where")
 def var(
     x: ArrayLike,
     /,
@@ -142,7 +142,7 @@ def var(
     return prims.convert(variance, dtypes.real_part(value.dtype))
 
 
-@operation
+@operation("x", "where")
 def std(
     x: ArrayLike,
     /,
@@ -181,7 +181,7 @@ def _extreme(
     return pick(fold(value, axes, keepdims), to_value(initial, value.dtype))
 
 
-@operation
+@operation("x", "initial", "where")
 def max(
     x: ArrayLike,
     /,
@@ -195,7 +195,7 @@ def max(
     return _extreme("max", x, axis, keepdims, initial, where)
 
 
-@operation
+@operation("x", "initial", "where")
 def min(
     x: ArrayLike,
     /,
@@ -221,33 +221,33 @@ def _arg_extreme(name: str, x: ArrayLike, axis: int | None, keepdims: bool) -> V
     return prims.expand_dims(index, axes) if keepdims else index
 
 
-@operation
+@operation("x")
 def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Value:
     """The index of the first largest element, or of the first NaN."""
     return _arg_extreme("argmax", x, axis, keepdims)
 
 
-@operation
+@operation("x")
 def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Value:
     """The index of the first smallest element, or of the first NaN."""
     return _arg_extreme("argmin", x, axis, keepdims)
 
 
-@operation
+@operation("x")
 def all(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Value:
     """Whether every element is true, or not 0."""
     value = to_value(x, dtypes.bool_)
     return prims.reduce_all(value, to_axes(axis, value.rank, "all"), keepdims)
 
 
-@operation
+@operation("x")
 def any(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Value:
     """Whether some element is true, or not 0."""
     value = to_value(x, dtypes.bool_)
     return prims.reduce_any(value, to_axes(axis, value.rank, "any"), keepdims)
 
 
-@operation
+@operation("x")
 def count_nonzero(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Value:
     """How many elements are not 0."""
     value = to_value(x, dtypes.bool_)
@@ -255,7 +255,7 @@ def count_nonzero(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False)
     return prims.reduce_sum(ones, to_axes(axis, value.rank, "count_nonzero"), keepdims)
 
 
-@operation
+@operation("a", "b", "rtol", "atol")
 def allclose(
     a: ArrayLike,
     b: ArrayLike,
@@ -267,7 +267,7 @@ def allclose(
     return all(elementwise.isclose(a, b, rtol, atol, equal_nan))
 
 
-@operation
+@operation("a", "b")
 def array_equal(a: ArrayLike, b: ArrayLike, equal_nan: bool = False) -> Value:
     """Whether the arrays have one shape and equal elements."""
     x, y = promote(a, b)
@@ -277,7 +277,7 @@ def array_equal(a: ArrayLike, b: ArrayLike, equal_nan: bool = False) -> Value:
     return prims.reduce_all(same | (prims.is_nan(x) & prims.is_nan(y)) if equal_nan else same)
 
 
-@operation
+@operation("x", "weights")
 def average(
     x: ArrayLike, /, axis: Axis = None, weights: ArrayLike | None = None, *, keepdims: bool = False
 ) -> Value | Array:
@@ -297,7 +297,7 @@ def _numbers(x: ArrayLike) -> Value:
     return ~prims.is_nan(to_value(x))
 
 
-@operation
+@operation("x")
 def nansum(
     x: ArrayLike, /, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Array:
@@ -305,7 +305,7 @@ def nansum(
     return sum(x, axis, dtype, keepdims=keepdims, where=_numbers(x))
 
 
-@operation
+@operation("x")
 def nanmean(
     x: ArrayLike, /, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Array:
@@ -320,13 +320,13 @@ def _nan_extreme(name: str, x: ArrayLike, axis: Axis, keepdims: bool) -> Value:
     return prims.select(to_value(any(_numbers(x), axis, keepdims=keepdims)), extreme, math.nan)
 
 
-@operation
+@operation("x")
 def nanmax(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Value:
     """The largest element that is not NaN, or NaN if there is none."""
     return _nan_extreme("max", x, axis, keepdims)
 
 
-@operation
+@operation("x")
 def nanmin(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False) -> Value:
     """The smallest element that is not NaN, or NaN if there is none."""
     return _nan_extreme("min", x, axis, keepdims)

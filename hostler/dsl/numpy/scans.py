@@ -150,7 +150,7 @@ def _standard_axis(x: Value, axis: int | None, name: str) -> tuple[Value, int]:
     return along(x, axis, name)
 
 
-@operation
+@operation("x")
 def cumulative_sum(
     x: ArrayLike, /, axis: int | None = None, dtype: Any = None, *, include_initial: bool = False
 ) -> Value:
@@ -159,7 +159,7 @@ def cumulative_sum(
     return prims.pad_axis(running_sum(value, position), position, int(include_initial), 0)
 
 
-@operation
+@operation("x")
 def cumulative_prod(
     x: ArrayLike, /, axis: int | None = None, dtype: Any = None, *, include_initial: bool = False
 ) -> Value:
@@ -171,13 +171,13 @@ def cumulative_prod(
     return prims.pad_axis(products, position, int(include_initial), 0, 1)
 
 
-@operation
+@operation("x")
 def cumsum(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Array:
     """`cumulative_sum`, of x flattened if there is no axis."""
     return cumulative_sum(*along(to_value(x), axis, "cumsum"), dtype)
 
 
-@operation
+@operation("x")
 def cumprod(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Array:
     """`cumulative_prod`, of x flattened if there is no axis."""
     return cumulative_prod(*along(to_value(x), axis, "cumprod"), dtype)
@@ -195,19 +195,19 @@ def _running_extreme(name: str, x: ArrayLike, axis: int, reverse: bool) -> Value
     return prims.reverse(running(pick, prims.reverse(value, turned), position), turned)
 
 
-@operation
+@operation("x")
 def cummax(x: ArrayLike, /, axis: int = 0, reverse: bool = False) -> Value:
     """The running maximum. The gradient of a tie goes to the element met last."""
     return _running_extreme("cummax", x, axis, reverse)
 
 
-@operation
+@operation("x")
 def cummin(x: ArrayLike, /, axis: int = 0, reverse: bool = False) -> Value:
     """The running minimum. The gradient of a tie goes to the element met last."""
     return _running_extreme("cummin", x, axis, reverse)
 
 
-@operation
+@operation("x", "prepend", "append")
 def diff(
     x: ArrayLike,
     /,

@@ -50,7 +50,7 @@ def _unraveled(flat: Value, shape: Shape) -> tuple[Value, ...]:
     return tuple(reversed(indices))
 
 
-@operation
+@operation("indices")
 def unravel_index(indices: ArrayLike, /, shape: Any) -> tuple[Value, ...]:
     """Indices into a flattened array as one index per axis. Those out of range are clamped."""
     sizes, (flat,) = to_shape(shape), prims.as_indices([to_value(indices)])
@@ -61,7 +61,7 @@ def unravel_index(indices: ArrayLike, /, shape: Any) -> tuple[Value, ...]:
     return _unraveled(prims.clamp(flat, 0, count - 1), sizes)
 
 
-@operation
+@operation("x", "fill_value")
 def _nonzero(x: ArrayLike, size: Size, fill_value: ArrayLike) -> tuple[Value, ...]:
     value = to_value(x)
     if not value.rank:
@@ -120,7 +120,7 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Array
 
 
-@operation
+@operation("x", "fill_value")
 def _distinct(
     x: ArrayLike, size: Size, fill_value: ArrayLike, fields: tuple[str, ...]
 ) -> tuple[Value, ...]:
@@ -200,7 +200,7 @@ def unique(
     return results if len(fields) > 1 else results[0]
 
 
-@operation
+@operation("x1", "x2")
 def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Value:
     """For each element of x1, whether x2 has an equal one."""
     wanted, members = promote(x1, x2)
@@ -220,7 +220,7 @@ def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Value:
     return ~found if invert else found
 
 
-@operation
+@operation("x")
 def _repeat_evenly(x: ArrayLike, count: Size, axis: int | None) -> Value:
     value, position = along(to_value(x), axis, "repeat")
     shape = value.shape
@@ -230,7 +230,7 @@ def _repeat_evenly(x: ArrayLike, count: Size, axis: int | None) -> Value:
     return prims.reshape(copies, prims.replaced(shape, position, shape[position] * count))
 
 
-@operation
+@operation("x", "counts")
 def _repeat_each(x: ArrayLike, counts: ArrayLike, axis: int | None, size: Size) -> Value:
     value, position = along(to_value(x), axis, "repeat")
     each = prims.broadcast_to(to_value(counts, index_dtype(size)), (value.shape[position],))
@@ -267,7 +267,7 @@ def repeat(
     return _repeat_each(x, repeats, axis, int(counts.sum()))
 
 
-@operation
+@operation("x", "weights")
 def _bincount(x: ArrayLike, weights: ArrayLike | None, size: Size) -> Value:
     bins = to_value(x)
     amounts = (

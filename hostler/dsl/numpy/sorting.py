@@ -28,7 +28,7 @@ def _sorted(x: Value, axis: int, descending: bool, stable: bool) -> Value:
     return ~keys if descending else keys
 
 
-@operation
+@operation("x")
 def sort(
     x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Value:
@@ -36,7 +36,7 @@ def sort(
     return _sorted(*along(to_value(x), axis, "sort"), descending, stable)
 
 
-@operation
+@operation("x")
 def argsort(
     x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Value:
@@ -46,7 +46,7 @@ def argsort(
     return ordering.sort_along(value, indices, position, descending, stable)
 
 
-@operation
+@operation("x")
 def top_k(x: ArrayLike, /, k: int, *, axis: int = -1) -> tuple[Value, ...]:
     """The k largest elements along an axis, largest first, and their indices."""
     value, position = along(to_value(x), axis, "top_k")
@@ -73,7 +73,7 @@ def count_below(ascending: Value, wanted: Value, or_equal: bool) -> Value:
     return regions.while_loop(lambda width, _: width > 0, halve, start)[1]
 
 
-@operation
+@operation("x1", "x2", "sorter")
 def searchsorted(
     x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: ArrayLike | None = None
 ) -> Value:
@@ -96,7 +96,7 @@ def _between(low: Value, high: Value, weight: Value) -> Value:
     return prims.select(finite, start + weight * (end - start), low / 2 + high / 2)
 
 
-@operation
+@operation("x", "xp", "fp", "left", "right")
 def interp(
     x: ArrayLike,
     xp: ArrayLike,
@@ -122,7 +122,7 @@ def interp(
     return result
 
 
-@operation
+@operation("x", "q")
 def _quantile(x: ArrayLike, q: ArrayLike, axis: Axis, keepdims: bool, name: str) -> Value:
     (value,) = promote(x, inexact=True)
     formulas.check_real(name, value)

@@ -77,7 +77,7 @@ def _own_positions(indices: Value, axis: int, sizes: Any) -> tuple[Array, ...]:
     )
 
 
-@operation
+@operation("x", "indices", "fill")
 def _take_along(
     x: ArrayLike, indices: ArrayLike, axis: int, mode: str | None, fill: ArrayLike | None
 ) -> Array:
@@ -108,7 +108,7 @@ def take_along_axis(
     )
 
 
-@operation
+@operation("x", "indices", "source")
 def _scatter_add(
     x: ArrayLike, axis: int, indices: ArrayLike, source: ArrayLike, mode: str | None
 ) -> Array:

@@ -64,7 +64,7 @@ def _just_below(x: Value, dtype: DType) -> Value:
     return select(prims.equal(x, 0), -tiny, prims.convert(below, x.dtype))
 
 
-@operation
+@operation("key", "minval", "maxval")
 def uniform(
     key: ArrayLike,
     shape: Any = (),
@@ -82,7 +82,7 @@ def uniform(
     return prims.convert(select((drawn > top) & (low < high), top, drawn), result)
 
 
-@operation
+@operation("key")
 def normal(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Value:
     """Normal with mean 0 and variance 1, which a complex dtype shares between its parts."""
     result = as_kind(float if dtype is None else dtype, dtypes.INEXACT, "normal")
@@ -93,14 +93,14 @@ def normal(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Value:
     return prims.make_complex(parts[..., 0], parts[..., 1])
 
 
-@operation
+@operation("key")
 def exponential(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Value:
     """Exponential with mean 1."""
     result, wide = _float(dtype, "exponential")
     return prims.convert(-log(unit(as_key(key), values.to_shape(shape), wide, True)), result)
 
 
-@operation
+@operation("key")
 def gumbel(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Value:
     """The standard Gumbel distribution of maxima."""
     result, wide = _float(dtype, "gumbel")
@@ -131,7 +131,7 @@ def _in_tail(u: Value, low: Value, high: Value) -> Value:
     return regions.scan(refine, [sqrt(low * low - 2 * wanted)], [], 4)[0][0]
 
 
-@operation
+@operation("key", "lower", "upper")
 def truncated_normal(
     key: ArrayLike, lower: ArrayLike, upper: ArrayLike, shape: Any = None, dtype: Any = None
 ) -> Value:
@@ -221,7 +221,7 @@ def _log_gamma(key: Value, a: Value) -> tuple[Value, Value]:
     return select(a >= 0, x, math.nan), select(small, shrink, 0)
 
 
-@operation
+@operation("key", "a")
 def gamma(key: ArrayLike, a: ArrayLike, shape: Any = None, dtype: Any = None) -> Value:
     """Gamma with shape parameter `a` and scale 1. Its derivative by `a` is an unbiased one."""
     result, wide = _float(dtype, "gamma", a)
@@ -229,7 +229,7 @@ def gamma(key: ArrayLike, a: ArrayLike, shape: Any = None, dtype: Any = None) ->
     return prims.convert(x * exp(shrink), result)
 
 
-@operation
+@operation("key", "a", "b")
 def beta(key: ArrayLike, a: ArrayLike, b: ArrayLike, shape: Any = None, dtype: Any = None) -> Value:
     """Beta with the shape parameters `a` and `b`."""
     result, wide = _float(dtype, "beta", a, b)

@@ -41,7 +41,7 @@ def _below(key: Value, span: Value, wide: bool) -> Value:
     return _high_product(coarse, span) + prims.convert(carry, dtypes.uint64)
 
 
-@operation
+@operation("key", "minval", "maxval")
 def randint(
     key: ArrayLike, shape: Any, minval: ArrayLike, maxval: ArrayLike, dtype: Any = dtypes.int32
 ) -> Value:
@@ -64,7 +64,7 @@ def randint(
     return prims.convert(low + prims.bitcast(_below(as_key(key), span, wide), low.dtype), result)
 
 
-@operation
+@operation("key", "p")
 def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Any = None) -> Value:
     """True with probability p."""
     dtype = dtypes.accumulator(result_dtype(p, 0.0))
@@ -72,7 +72,7 @@ def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Any = None) -> Value:
     return unit(as_key(key), chance.shape, dtype) < chance
 
 
-@operation
+@operation("key", "logits")
 def categorical(key: ArrayLike, logits: ArrayLike, axis: int = -1, shape: Any = None) -> Value:
     """Indices along `axis`, with chances softmax(logits). Other axes broadcast to `shape`."""
     (scores,) = values.promote(logits, inexact=True)
@@ -115,7 +115,7 @@ def _pick(members: Value, axis: int, indices: Value) -> Value:
     )
 
 
-@operation
+@operation("key", "x")
 def _permutation(
     key: ArrayLike, x: ArrayLike | None, count: Any, axis: int, independent: bool
 ) -> Value:
@@ -131,7 +131,7 @@ def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0, independent: bool =
     return _permutation(key, *_population(x), axis, independent)
 
 
-@operation
+@operation("key", "x", "p")
 def _choice(
     key: ArrayLike,
     x: ArrayLike | None,

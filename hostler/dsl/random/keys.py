@@ -104,25 +104,25 @@ def as_kind(dtype: Any, allowed: frozenset[dtypes.DType], name: str) -> dtypes.D
     return found
 
 
-@operation
+@operation("seed")
 def key(seed: ArrayLike, *, device: DeviceLike = None) -> Value:
     """The key of an integer seed of up to 64 bits."""
     return prims.stack(_halves(prims.convert(_integer(seed, "a seed"), dtypes.uint64)))
 
 
-@operation
+@operation("key")
 def split(key: ArrayLike, num: Any = 2) -> Value:
     """`num` new keys, a count or a shape of them, along leading axes."""
     return new_keys(as_key(key), values.to_shape(num))
 
 
-@operation
+@operation("key", "data")
 def fold_in(key: ArrayLike, data: ArrayLike) -> Value:
     """A new key for each value of the integer `data`, such as a step number."""
     return folded(as_key(key), _integer(data, "the data of fold_in"))
 
 
-@operation
+@operation("key")
 def bits(key: ArrayLike, shape: Any = (), dtype: Any = dtypes.uint32) -> Value:
     """Uniform random bits, as unsigned integers."""
     return random_bits(as_key(key), values.to_shape(shape), as_kind(dtype, dtypes.UNSIGNED, "bits"))

@@ -59,14 +59,11 @@ def linearize(
         for output, cotangent in zip(graph.outputs, cotangents, strict=True):
             if output in varying:
                 known[output] = accumulate(known.get(output), cotangent)
-        builder = current()
-        outer_location = builder.location
-        try:
-            for node, wanted, pullback in reversed(tape):
-                given = [known.pop(result, None) for result in node.results]
-                if not any(given):
-                    continue
-                builder.location = node.location
+        for node, wanted, pullback in reversed(tape):
+            given = [known.pop(result, None) for result in node.results]
+            if not any(given):
+                continue
+            with current().at(node.location):
                 parts = pullback(given)
                 if node.results[0] in masked and isinstance(node.op, _KEEPS_MASK):
                     parts = _keep_zeros(node, given[0], parts)
@@ -75,8 +72,6 @@ def linearize(
                     masked.update(node.operands)
                 for operand, part in flagged(zip(node.operands, parts, strict=True), wanted):
                     known[operand] = accumulate(known.get(operand), part)
-        finally:
-            builder.location = outer_location
         return [known.get(value) for value in graph.inputs]
 
     return interpret(graph, xs, visit), pull_back
