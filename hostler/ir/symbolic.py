@@ -14,9 +14,6 @@ from hostler.ir.dims import Dim, Size
 from hostler.ir.graph import Graph, Node, Value
 from hostler.ir.types import TensorType
 
-# These ops' regions and types have named sizes of their own.
-_SELF_CONTAINED = (ops.Composite,)
-
 
 def own_nodes(graph: Graph) -> Iterator[Node]:
     """Every node, here or in a region, whose sizes are this graph's."""
@@ -24,7 +21,7 @@ def own_nodes(graph: Graph) -> Iterator[Node]:
     while pending:
         for node in pending.pop().nodes:
             yield node
-            if node.op.region_fields and not isinstance(node.op, _SELF_CONTAINED):
+            if node.op.region_fields and not node.op.own_sizes:
                 pending += [region for region in node.op.regions if id(region) not in seen]
                 seen.update(map(id, node.op.regions))
 
@@ -90,7 +87,7 @@ def with_sizes(graph: Graph, sizes: Mapping[str, Size]) -> Graph:
 
     def visit(node: Node, operands: list[Value]) -> list[Value]:
         op = node.op
-        if dataclasses.is_dataclass(op) and not isinstance(op, _SELF_CONTAINED):
+        if dataclasses.is_dataclass(op) and not op.own_sizes:
             op = op.replace(**{name: substitute(held) for name, held in op.attributes.items()})
         return emit_all(op, *operands)
 

@@ -95,7 +95,7 @@ def _trim(node: Node, wanted: Flags) -> _Trimmed:
     return _Trimmed(op.map_regions(remove_dead_code), *everything)
 
 
-def _prune_loop(op: ops.While | ops.Scan, wanted: Flags) -> tuple[Graph, Flags, Flags]:
+def _prune_loop(op: ops.Loop, wanted: Flags) -> tuple[Graph, Flags, Flags]:
     """The body, the operands it needs, and the results it gives: a carry that is read stays."""
     count = op.carry_count
     while True:

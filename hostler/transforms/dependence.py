@@ -12,8 +12,6 @@ from hostler.ir.graph import Graph, Node, Value
 T = TypeVar("T")
 Flags = tuple[bool, ...]
 
-FLAT_OPS = (ops.StopGradient, ops.Floor, ops.Ceil, ops.Round, ops.Bitcast, ops.PoolArgmax)
-
 
 def either(first: Iterable[bool], second: Iterable[bool]) -> Flags:
     return tuple(a or b for a, b in zip(first, second, strict=True))
@@ -58,8 +56,8 @@ class Dependence:
         if isinstance(op, ops.Scan):
             settled = self.loop_operands(op, operands)
             return settled[: op.carry_count] + self.outputs(op.body, settled)[op.carry_count :]
-        if isinstance(op, ops.Call | ops.Checkpoint):
-            return self.outputs(op.body, operands)
+        if op.transparent:
+            return self.outputs(op.regions[0], operands)
         if isinstance(op, ops.Cond) and not operands[0]:
             return self.any_branch(op, operands[1:])
         if isinstance(op, ops.Barrier):
@@ -68,7 +66,7 @@ class Dependence:
             return (True,) * len(node.results)
         if isinstance(op, ops.Sort):
             return operands[: op.count]
-        if isinstance(op, FLAT_OPS):
+        if op.flat:
             return (False,)
         return tuple([result.type.dtype in dtypes.INEXACT for result in node.results])
 
@@ -76,7 +74,7 @@ class Dependence:
         by_branch = [self.outputs(branch, inputs) for branch in op.branches]
         return tuple(map(any, zip(*by_branch, strict=True)))
 
-    def loop_operands(self, op: ops.While | ops.Scan, operands: Flags) -> Flags:
+    def loop_operands(self, op: ops.Loop, operands: Flags) -> Flags:
         """The flags of a loop's operands, with those of the carry as they are in any step."""
         count = op.carry_count
         while True:
@@ -113,19 +111,19 @@ def _feeding_inputs(graph: Graph, outputs: Flags) -> Flags:
 
 def _feeding_operands(node: Node, results: Flags) -> Sequence[bool]:
     op = node.op
-    if isinstance(op, ops.While | ops.Scan):
+    if isinstance(op, ops.Loop):
         return feeding_loop(op, results)
-    if isinstance(op, ops.Call | ops.Checkpoint):
-        return _feeding_inputs(op.body, results)
+    if op.transparent:
+        return _feeding_inputs(op.regions[0], results)
     if isinstance(op, ops.Cond):
         by_branch = [_feeding_inputs(branch, results) for branch in op.branches]
         return (False, *map(any, zip(*by_branch, strict=True)))
-    if isinstance(op, FLAT_OPS):
+    if op.flat:
         return (False,)
     return [operand.type.dtype in dtypes.INEXACT for operand in node.operands]
 
 
-def feeding_loop(op: ops.While | ops.Scan, results: Flags) -> Flags:
+def feeding_loop(op: ops.Loop, results: Flags) -> Flags:
     """The operands of a loop that a cotangent of the flagged results can reach, in any step."""
     count = op.carry_count
     while True:

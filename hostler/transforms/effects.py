@@ -91,7 +91,7 @@ def with_nan_checks(graph: Graph) -> Graph:
         op = node.op
         if isinstance(op, ops.Wrapper):
             return inline(with_nan_checks(op.body), operands)
-        if isinstance(op, ops.Cond | ops.While | ops.Scan):
+        if isinstance(op, ops.Cond | ops.Loop):
             return current().emit(op.map_regions(with_nan_checks), operands)
         results = copy_node(node, operands)
         if operands and any(y.dtype in dtypes.INEXACT for y in results):

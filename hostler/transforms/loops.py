@@ -16,14 +16,12 @@ from hostler.transforms.rewrite import rewrite
 
 Values = list[Value]
 
-_VIEWS = (ops.Broadcast, ops.Reshape, ops.Transpose, ops.StopGradient)
-
 
 class ViewCopier(Builder):
     """Captures what a broadcast, reshape or transpose was made of, which is never larger."""
 
     def copies(self, node: Node) -> bool:
-        return isinstance(node.op, _VIEWS) or super().copies(node)
+        return node.op.view or super().copies(node)
 
 
 def _inline_call(op: ops.Op, operands: Values) -> Values | None:
@@ -34,7 +32,7 @@ def inline_calls(graph: Graph) -> Graph:
     return rewrite(graph, _inline_call) if ops.Call in graph.op_classes else graph
 
 
-def hoist(op: ops.Scan | ops.While, operands: Values) -> Values | None:
+def hoist(op: ops.Loop, operands: Values) -> Values | None:
     """The loop without the carries that it hands on unchanged, and a scan without invariant work.
 
     None if there is nothing to move. Work stays in a loop that may run no step, where it may be
@@ -47,7 +45,7 @@ def hoist(op: ops.Scan | ops.While, operands: Values) -> Values | None:
     early: set[Node] = set()
     if isinstance(op, ops.Scan) and dims.always_at_most(1, op.length):
         early = _invariant_nodes(body, varies)
-    if all(moving) and all(not n.operands or isinstance(n.op, _VIEWS) for n in early):
+    if all(moving) and all(not n.operands or n.op.view for n in early):
         return None
 
     def without_fixed(graph: Graph, wanted: Sequence[bool]) -> regions.Region:

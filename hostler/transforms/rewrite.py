@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from hostler.ir.builder import Builder, current, interpret
 from hostler.ir.graph import Graph, Node, Value
 from hostler.ir.ops import Op
+from hostler.ir.table import Rule
 
 # Adds the replacement of (op, operands) to the current graph, or returns None to keep the node.
 Rewrite = Callable[[Op, list[Value]], Sequence[Value] | None]
@@ -32,6 +33,17 @@ def rewrite(graph: Graph, rule: Rewrite) -> Graph:
         return results
 
     return graph.derived(rule, lambda: rebuild(graph, visit))
+
+
+def graph_of_rule(rule: Rule | None, op: Op, operands: Sequence[Value]) -> Graph | None:
+    """What `rule(op, *operands)` builds. None without a rule, or if it gives None to decline."""
+    if rule is None:
+        return None
+    location = current().location
+    with Builder(isolated=True) as builder:
+        builder.location = location
+        results = rule(op, *[builder.input(x.type) for x in operands])
+        return None if results is None else builder.finish(results)
 
 
 def _drop_effect(op: Op, operands: list[Value]) -> Sequence[Value] | None:

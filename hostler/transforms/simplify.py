@@ -34,7 +34,7 @@ def _merge_and_fold(graph: Graph) -> Graph:
         if isinstance(op, ops.Cond) and (known := prims.splat_of(operands[0])) is not None:
             branch = int(known) if 0 <= known < len(op.branches) else -1
             return inline(op.branches[branch], operands[1:])
-        if isinstance(op, ops.Scan | ops.While) and (hoisted := hoist(op, operands)) is not None:
+        if isinstance(op, ops.Loop) and (hoisted := hoist(op, operands)) is not None:
             return hoisted
         if op.has_effects:
             return current().add(op, operands, types)

@@ -24,3 +24,11 @@ def test_an_op_takes_exactly_its_attributes(args, kwargs):
 def test_an_op_cannot_change():
     with pytest.raises(AttributeError):
         ops.TopK(1).k = 2
+
+
+def test_two_op_classes_of_one_name_are_an_error():
+    with pytest.raises(TypeError, match=r"two ops are named 'add': .*elementwise\.Add and .*Plus"):
+
+        class Plus(ops.Binary, name="add"): ...
+
+    assert ops.OPS["add"] is ops.Add

@@ -5,7 +5,6 @@ import pytest
 
 import hostler as hl
 from hostler.ir import dtypes, ops
-from hostler.transforms.dependence import FLAT_OPS
 from hostler.transforms.derivatives import tables
 from tests.table import CASES, leaves
 
@@ -139,7 +138,7 @@ def test_vmap_matches_a_python_loop(case, rng):
 def test_every_op_that_can_carry_a_derivative_has_a_rule():
     inputless = (ops.Literal, ops.Iota, ops.SizeValue)
     integer_only = (ops.Not, ops.And, ops.Or, ops.Xor, ops.Shift, ops.Rng)
-    exempt = (*inputless, *integer_only, *FLAT_OPS, ops.Comparison, ops.IsFinite)
+    exempt = (*inputless, *integer_only, ops.Comparison, ops.IsFinite)
     # `Composite` is made after the last derivative. A foreign module has none, and says so.
     final = {"composite", "call_module"}
     single = (tables.LINEAR, tables.BILINEAR, tables.EQUIVALENTS, tables.TANGENTS)
@@ -151,7 +150,7 @@ def test_every_op_that_can_carry_a_derivative_has_a_rule():
     needing = [
         op
         for name, op in ops.OPS.items()
-        if not (issubclass(op, exempt) or op.effectful or name in final)
+        if not (issubclass(op, exempt) or op.flat or op.effectful or name in final)
     ]
     assert [op.name for op in needing if not has_rule(op)] == []
 

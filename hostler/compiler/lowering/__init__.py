@@ -5,7 +5,6 @@ from hostler.compiler.lowering import (
     control,
     corrections,
     fourier,
-    module_call,
     structure,
     windows,
 )
@@ -18,7 +17,6 @@ __all__ = [
     "corrections",
     "fourier",
     "lower",
-    "module_call",
     "structure",
     "windows",
 ]

@@ -1,11 +1,12 @@
-"""Lowering of the ops that have regions."""
+"""Lowering of the ops that have regions, and of calls to finished modules."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
-from hostler.compiler import mlir_types
+from hostler.compiler import mlir, mlir_types, modules
 from hostler.compiler.lowering.scope import LOWERINGS, Scope
 from hostler.compiler.mlir import MlirValue, func, ir, stablehlo
 from hostler.ir import dtypes, ops
@@ -102,3 +103,20 @@ def _sort(scope: Scope, node: Node, *operands: MlirValue) -> Results:
     with scope.block(sort.comparator, types) as arguments:
         stablehlo.return_(scope.run(op.comparator, arguments[0::2] + arguments[1::2]))
     return list(sort.results)
+
+
+def _cast(value: MlirValue, type: Any) -> MlirValue:
+    """Between a fixed size and a dynamic one."""
+    return value if value.type == type else stablehlo.convert(type, value)
+
+
+@LOWERINGS.rule(ops.CallModule)
+def _call_module(scope: Scope, node: Node, *operands: MlirValue) -> list[MlirValue]:
+    """The functions of that module join this one."""
+    op: Any = node.op
+    # No traced function's symbol has a dot before a letter.
+    name = "module." + re.sub(r"[^A-Za-z0-9_]", "_", op.function)
+    callee = modules.link(scope.unit.module, mlir.deserialize(op.bytecode), name)
+    modules.set_text(callee, "sym_visibility", "private")
+    call = func.CallOp(callee, list(map(_cast, operands, callee.type.inputs)))
+    return list(map(_cast, call.results, scope.result_types(node)))

@@ -9,7 +9,6 @@ from hostler.ir.ops.factorizations import *
 from hostler.ir.ops.fourier import *
 from hostler.ir.ops.indexing import *
 from hostler.ir.ops.linalg import *
-from hostler.ir.ops.module_call import *
 from hostler.ir.ops.nn import *
 from hostler.ir.ops.random import *
 from hostler.ir.ops.reduction import *

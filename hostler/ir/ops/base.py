@@ -46,7 +46,8 @@ def attributed(cls: _OpClass) -> _OpClass:
 class Op:
     """An operation: its attributes, as the fields of a frozen dataclass, and its type rule.
 
-    An op with attributes is marked `attributed`.
+    An op with attributes is marked `attributed`. Transforms ask for its traits, the class
+    variables here, rather than list op classes.
     """
 
     name: ClassVar[str]
@@ -54,13 +55,30 @@ class Op:
     elementwise: ClassVar[bool] = False
     # Runs even if its results are unused, and in program order with other such ops.
     effectful: ClassVar[bool] = False
+    # Its derivative is zero, wherever it has one.
+    flat: ClassVar[bool] = False
+    # A sum or difference of its operands, so its partial derivatives are 1 and -1.
+    additive: ClassVar[bool] = False
+    # Each result element is picked from one operand, and the others get a cotangent of exactly 0.
+    selects: ClassVar[bool] = False
+    # Reverse mode follows such zeros back through it, so that none meets an inf or a NaN.
+    keeps_zeros: ClassVar[bool] = False
+    # It only repeats or rearranges its operand, so it is cheaper to run again than to store.
+    view: ClassVar[bool] = False
+    # Its results, and their derivatives, are those of its region `body` on its operands.
+    transparent: ClassVar[bool] = False
+    # Its regions have named sizes of their own, which are read off its operands.
+    own_sizes: ClassVar[bool] = False
     # The fields that hold a graph or a tuple of graphs.
     region_fields: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, abstract: bool = False, name: str | None = None) -> None:
         cls.name = name or re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
-        if not abstract:
-            OPS[cls.name] = cls
+        if not abstract and (first := OPS.setdefault(cls.name, cls)) is not cls:
+            raise TypeError(
+                f"two ops are named {cls.name!r}: "
+                f"{first.__module__}.{first.__qualname__} and {cls.__module__}.{cls.__qualname__}"
+            )
 
     if TYPE_CHECKING:
         # Each op names its own operands.

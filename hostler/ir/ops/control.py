@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hostler.errors import ArgumentError, DTypeError, ShapeError
 from hostler.ir import constraints, dtypes
@@ -55,8 +55,19 @@ class Cond(Op):
         return self.branches[0].output_types
 
 
+class Loop(Op, abstract=True):
+    """Its first `carry_count` operands pass from one run of the body to the next."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def body(self) -> Graph: ...
+        @property
+        def carry_count(self) -> int: ...
+
+
 @attributed
-class While(Op):
+class While(Loop):
     """Runs the body while the condition holds. Both take (carry, captures).
 
     Its gradient keeps at most `checkpoints` copies of the carry.
@@ -82,7 +93,7 @@ class While(Op):
 
 
 @attributed
-class Scan(Op):
+class Scan(Loop):
     """Runs the body `length` times, from (carry, one row of each xs, captures) to (carry, ys).
 
     The results are the last carry and the stacked ys. `unroll` steps share one iteration of the
@@ -136,6 +147,7 @@ class Call(Wrapper):
 
     function: str
     body: Graph
+    transparent = True
 
 
 @attributed
@@ -143,6 +155,7 @@ class Checkpoint(Wrapper):
     """Its gradient saves the operands alone, and runs the body again."""
 
     body: Graph
+    transparent = True
 
 
 class CustomDerivative(Wrapper, abstract=True):
@@ -186,6 +199,7 @@ class Composite(Op):
     version: int
     options: tuple[tuple[str, Any], ...]
     body: Graph
+    own_sizes = True
     region_fields = ("body",)
 
     def result_types(self, *operands: TensorType) -> Types:
@@ -196,3 +210,21 @@ class Composite(Op):
         expected = tuple(t.substitute(sizes) for t in declared)
         _check_types("the composite's body takes {}, and is given {}", expected, operands)
         return tuple(t.substitute(sizes) for t in self.body.output_types)
+
+
+@attributed
+class CallModule(Op):
+    """Calls `main` of a portable artifact. It is opaque, so it has no derivative."""
+
+    function: str
+    takes: tuple[TensorType, ...]
+    gives: tuple[TensorType, ...]
+    bytecode: bytes
+
+    def result_types(self, *operands: TensorType) -> Types:
+        if operands != self.takes:
+            raise ShapeError(
+                f"the module {self.function} takes {show_types(self.takes)}, "
+                f"and is given {show_types(operands)}"
+            )
+        return self.gives

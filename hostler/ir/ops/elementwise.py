@@ -11,7 +11,7 @@ from hostler.ir.types import TensorType
 
 
 class Elementwise(Op, abstract=True):
-    elementwise = True
+    elementwise = keeps_zeros = True
     takes: ClassVar[frozenset[DType]] = dtypes.ALL
 
 
@@ -59,6 +59,7 @@ class Imag(ToReal): ...
 
 
 class Neg(Unary):
+    additive = True
     takes = dtypes.NUMBER
 
 
@@ -72,14 +73,18 @@ class Not(Unary):
     takes = dtypes.BITS
 
 
-class Ceil(OfFloat): ...
+class Ceil(OfFloat):
+    flat = True
 
 
-class Floor(OfFloat): ...
+class Floor(OfFloat):
+    flat = True
 
 
 class Round(OfFloat):
     """To the nearest integer, and from a half to the even one."""
+
+    flat = True
 
 
 class Erf(OfFloat): ...
@@ -155,6 +160,8 @@ class Atanh(Analytic): ...
 class StopGradient(Unary):
     """The operand, with a derivative of zero."""
 
+    flat = view = True
+
 
 class IsFinite(OfFloat):
     def result_types(self, x: TensorType) -> Types:
@@ -163,10 +170,12 @@ class IsFinite(OfFloat):
 
 
 class Add(Binary):
+    additive = True
     takes = dtypes.NUMBER
 
 
 class Sub(Binary):
+    additive = True
     takes = dtypes.NUMBER
 
 
@@ -199,12 +208,14 @@ class Atan2(Binary):
 class Min(Binary):
     """NaN if either operand is."""
 
+    selects = True
     takes = dtypes.ORDERED
 
 
 class Max(Binary):
     """NaN if either operand is."""
 
+    selects = True
     takes = dtypes.ORDERED
 
 
@@ -274,6 +285,8 @@ class Ge(Comparison): ...
 
 
 class Select(Elementwise):
+    selects = True
+
     def result_types(self, pick: TensorType, on_true: TensorType, on_false: TensorType) -> Types:
         self.check_dtype(pick, dtypes.BOOL, "conditions")
         self.check_same_dtype(on_true, on_false)

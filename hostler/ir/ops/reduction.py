@@ -34,6 +34,7 @@ class Fold(Op, abstract=True):
 class ReduceSum(Fold):
     """Floats narrower than 32 bits accumulate in float32."""
 
+    keeps_zeros = True
     takes = dtypes.NUMBER
 
 

@@ -79,6 +79,7 @@ class Broadcast(Op):
 
     shape: Shape
     axes: Axes
+    view = keeps_zeros = True
 
     def result_types(self, x: TensorType) -> Types:
         result = x.with_shape(self.shape)
@@ -100,6 +101,7 @@ class Bitcast(Op):
     """The same bits as another dtype. A narrower one adds a last axis, and a wider takes it."""
 
     dtype: DType
+    flat = True
 
     def result_types(self, x: TensorType) -> Types:
         name = dtypes.NAMES[self.dtype]
@@ -121,6 +123,7 @@ class Reshape(Op):
     """The same elements, in row-major order, in another shape."""
 
     shape: Shape
+    view = keeps_zeros = True
 
     def result_types(self, x: TensorType) -> Types:
         result = x.with_shape(self.shape)
@@ -136,6 +139,7 @@ class Transpose(Op):
     """Result axis i is operand axis permutation[i]."""
 
     permutation: Axes
+    view = keeps_zeros = True
 
     def result_types(self, x: TensorType) -> Types:
         if sorted(self.permutation) != list(range(x.rank)):

@@ -123,5 +123,7 @@ class PoolMax(Pool):
 class PoolArgmax(Pool):
     """The i32 index, in the flattened `axes`, of each window's first maximum. NaN is largest."""
 
+    flat = True
+
     def result_types(self, x: TensorType) -> Types:
         return (TensorType(self.result_shape(x), dtypes.int32),)

@@ -1,6 +1,6 @@
 """Runs a graph on many lanes at once. A batched value has its lanes on axis 0."""
 
-from hostler.transforms.batching import control, effects, module_call, nn, rules, sharding, windows
+from hostler.transforms.batching import control, effects, nn, rules, sharding, windows
 from hostler.transforms.batching.core import BATCHING, Lanes, at_each_position
 
 __all__ = [
@@ -9,7 +9,6 @@ __all__ = [
     "at_each_position",
     "control",
     "effects",
-    "module_call",
     "nn",
     "rules",
     "sharding",

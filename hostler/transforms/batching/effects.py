@@ -1,4 +1,4 @@
-"""Batching rules of prints and checks."""
+"""The batching rule of a check."""
 
 from __future__ import annotations
 
@@ -8,11 +8,6 @@ from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Value
 from hostler.transforms.batching.core import BATCHING, Lanes
 from hostler.transforms.dependence import Flags
-
-
-@BATCHING.rule(ops.DebugPrint)
-def _print(op: ops.Op, lanes: Lanes, xs: list[Value], batched: Flags) -> list[Value]:
-    return lanes.in_turn(lambda *shown: emit_all(op, *shown), xs, batched)
 
 
 @BATCHING.rule(ops.Check)

@@ -31,10 +31,10 @@ def _barrier(op: ops.Op, lanes: Lanes, xs: Values, batched: Flags) -> Values:
     return emit_all(op, *xs)
 
 
-@BATCHING.rule(ops.Rng)
-def _rng(op: ops.Op, lanes: Lanes, xs: Values, batched: Flags) -> Values:
-    # Each lane must get the bits that its state would give alone.
-    return lanes.in_turn(lambda state: emit_all(op, state), xs, batched)
+@BATCHING.rule(ops.Rng, ops.CallModule, ops.DebugPrint)
+def _lane_by_lane(op: ops.Op, lanes: Lanes, xs: Values, batched: Flags) -> Values:
+    """Each lane gets the bits that its state would give alone, or its own call or printed line."""
+    return lanes.in_turn(lambda *lane: emit_all(op, *lane), xs, batched)
 
 
 @BATCHING.rule(ops.Broadcast)

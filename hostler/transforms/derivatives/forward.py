@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from hostler.errors import TraceError
 from hostler.ir import dtypes
 from hostler.ir.builder import closed_graph, copy_node, emit, interpret
-from hostler.ir.emit import regions
 from hostler.ir.graph import Graph, Node, Value
 from hostler.ir.table import Rule
 from hostler.transforms.dependence import HAS_DERIVATIVE, Flags, flagged, unflagged
 from hostler.transforms.derivatives import tables
 from hostler.transforms.derivatives.tables import Tangents, Values, accumulate, or_zeros, present
+from hostler.transforms.rewrite import graph_of_rule
 
 
 def push_forward(
@@ -45,26 +45,9 @@ def forward_graph(graph: Graph, given: Flags, wanted: Flags) -> Graph:
     return graph.derived((forward_graph, given, wanted), lambda: closed_graph(both, types))
 
 
-class _NoEquivalent(Exception):
-    pass
-
-
 def equivalent_graph(node: Node) -> Graph | None:
     """The simpler graph that is differentiated in place of a node, if there is one."""
-    rule = tables.EQUIVALENTS.find(type(node.op))
-    if rule is None:
-        return None
-
-    def simpler(*operands: Value) -> Values:
-        results: Values | None = rule(node.op, *operands)
-        if results is None:
-            raise _NoEquivalent
-        return results
-
-    try:
-        return closed_graph(simpler, regions.types_of(node.operands))
-    except _NoEquivalent:
-        return None
+    return graph_of_rule(tables.EQUIVALENTS.find(type(node.op)), node.op, node.operands)
 
 
 def tangent_rule(node: Node) -> Rule:

@@ -25,10 +25,6 @@ from hostler.transforms.derivatives.tables import (
 from hostler.transforms.loops import ViewCopier
 from hostler.transforms.simplify import simplify
 
-# These give some elements a cotangent of exactly zero, which then must not meet an inf or a NaN.
-_MASKING = (ops.Select, ops.Max, ops.Min)
-_KEEPS_MASK = (ops.Elementwise, ops.Broadcast, ops.Reshape, ops.Transpose, ops.ReduceSum)
-
 
 def linearize(
     graph: Graph, xs: Sequence[Value], active: Sequence[bool], needed: Sequence[bool]
@@ -65,10 +61,10 @@ def linearize(
                 continue
             with current().at(node.location):
                 parts = pullback(given)
-                if node.results[0] in masked and isinstance(node.op, _KEEPS_MASK):
+                if node.results[0] in masked and node.op.keeps_zeros:
                     parts = _keep_zeros(node, given[0], parts)
                     masked.update(node.operands)
-                elif isinstance(node.op, _MASKING):
+                elif node.op.selects:
                     masked.update(node.operands)
                 for operand, part in flagged(zip(node.operands, parts, strict=True), wanted):
                     known[operand] = accumulate(known.get(operand), part)
@@ -82,9 +78,7 @@ def _keep_zeros(node: Node, cotangent: Value | None, parts: Tangents) -> Tangent
     op = node.op
     factors = node.operands if isinstance(op, ops.Mul) else node.operands[1:]
     constant = any(prims.splat_of(x) is not None for x in factors)
-    harmless = isinstance(op, (ops.Add, ops.Sub, ops.Neg, *_MASKING)) or (
-        constant and isinstance(op, ops.Mul | ops.Div)
-    )
+    harmless = op.additive or op.selects or (constant and isinstance(op, ops.Mul | ops.Div))
     if cotangent is None or harmless or tables.LINEAR.find(type(op)):
         return parts
     zero = prims.equal(cotangent, 0)

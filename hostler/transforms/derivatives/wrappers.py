@@ -1,16 +1,17 @@
-"""Derivatives of named calls, checkpoints, and functions with a user's own rule."""
+"""Derivatives of named calls, checkpoints, functions with a user's own rule, and loaded modules."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 from hostler.errors import TraceError
 from hostler.ir import ops
-from hostler.ir.builder import emit_all, inline
+from hostler.ir.builder import current, emit_all, inline
 from hostler.transforms.dependence import HAS_DERIVATIVE, Flags, flagged, unflagged
 from hostler.transforms.derivatives.forward import forward_graph
 from hostler.transforms.derivatives.reverse import inexact, linearize, split, transposed
 from hostler.transforms.derivatives.tables import (
+    EQUIVALENTS,
     FORWARD,
     REVERSE,
     Pullback,
@@ -121,3 +122,12 @@ def _custom_vjp_forward(op: ops.CustomVjp, xs: Values, ts: Tangents) -> tuple[Va
     """The user's backward pass is the transpose of the derivative, so transpose it again."""
     ys, saved, pull = _custom_vjp(op, xs, present(ts))
     return ys, transposed(pull, saved, ys, inexact(ys), ts)
+
+
+@EQUIVALENTS.rule(ops.CallModule)
+def _refuse(op: ops.CallModule, *operands: object) -> NoReturn:
+    raise TraceError(
+        f"{op.function} is a loaded module, which has no derivative",
+        "export its gradient as an entry point, and join the two with hl.custom_vjp",
+        location=current().location,
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hostler.ir import dims, dtypes, ops
-from hostler.ir.builder import closed_graph, emit, emit_all, inline
+from hostler.ir.builder import emit, emit_all, inline
 from hostler.ir.dims import Shape
 from hostler.ir.emit import matrices, prims, regions
 from hostler.ir.graph import Graph, Value
@@ -14,7 +14,7 @@ from hostler.transforms import scatters
 from hostler.transforms.batching import vectorize
 from hostler.transforms.decompose import as_composite
 from hostler.transforms.expand import activations, windows
-from hostler.transforms.rewrite import rewrite
+from hostler.transforms.rewrite import graph_of_rule, rewrite
 
 Values = list[Value]
 
@@ -27,25 +27,9 @@ def expand(graph: Graph) -> Graph:
     return rewrite(graph, _expand_node) if any(map(EXPANSIONS.find, graph.op_classes)) else graph
 
 
-class _NotNeeded(Exception):
-    pass
-
-
 def _expand_node(op: ops.Op, operands: Values) -> Values | None:
-    rule = EXPANSIONS.find(type(op))
-    if rule is None:
-        return None
-
-    def expansion(*inputs: Value) -> Values:
-        results: Values | None = rule(op, *inputs)
-        if results is None:
-            raise _NotNeeded
-        return results
-
-    try:
-        return inline(expand(closed_graph(expansion, regions.types_of(operands))), operands)
-    except _NotNeeded:
-        return None
+    expansion = graph_of_rule(EXPANSIONS.find(type(op)), op, operands)
+    return None if expansion is None else inline(expand(expansion), operands)
 
 
 @EXPANSIONS.rule(ops.StopGradient, ops.RequireSize)
