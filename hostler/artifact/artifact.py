@@ -189,7 +189,7 @@ def read_weights(weights: Weights) -> dict[str, Any]:
     if not isinstance(weights, str | os.PathLike):
         raise ArgumentError("weights is a mapping from names to arrays, or a safetensors file")
     with files.reading(weights) as file:
-        return dict(safetensors.arrays(file.read, os.fstat(file.fileno()).st_size))
+        return dict(safetensors.read_file(file))
 
 
 def check_weight_name(name: str, held: Mapping[str, Any]) -> None:

@@ -181,10 +181,11 @@ class _Reader:
                 digest.update(chunk := part.read(count))
                 return chunk
 
-            for name, array in safetensors.arrays(read_and_sum, member.file_size):
-                found = TensorType(array.shape, array.dtype)
+            for tensor in safetensors.layout(read_and_sum, member.file_size):
+                name, found = tensor.name, tensor.type
                 if name not in types or safetensors.stored_type(types[name]) is not found:
                     raise ArtifactError(f"its manifest lists no weight {name!r} of type {found}")
+                array = safetensors.read_array(read_and_sum, tensor)
                 kept[name] = keep(name, safetensors.from_stored(array, types[name]))
         _check_sum(WEIGHTS, digest, checksum)
         if missing := sorted(types.keys() - kept.keys()):

@@ -69,11 +69,7 @@ class CheckedFile:
             position += count
             return chunk
 
-        found = {}
-        for name, type in safetensors.layout(read, len(self.data)):
-            found[name] = type, position
-            position += int(type.size) * type.dtype.itemsize
-        return found
+        return {x.name: (x.type, x.start) for x in safetensors.layout(read, len(self.data))}
 
 
 class Stored:

@@ -28,12 +28,12 @@ def as_target(target: object) -> str:
         return mlir.NEWEST_VERSION
     parts = re.fullmatch(r"v?([0-9]{1,4})\.([0-9]{1,4})(?:\.([0-9]{1,4}))?", text)
     numbers = tuple(int(part or 0) for part in parts.groups()) if parts else ()
-    if not isinstance(target, str) or not (
-        _numbers(mlir.OLDEST_VERSION) <= numbers <= _numbers(mlir.NEWEST_VERSION)
-    ):
+    exists = numbers[:2] in [_numbers(version)[:2] for version in _minor_versions()]
+    if not isinstance(target, str) or not exists or numbers > _numbers(mlir.NEWEST_VERSION):
         raise ArgumentError(
             f"{target!r} is not a StableHLO version that this jaxlib can write",
-            f'give a string from "{mlir.OLDEST_VERSION}" to "{mlir.NEWEST_VERSION}", or "newest"',
+            f'give a string from "{mlir.OLDEST_VERSION}" to "0.{_LAST_MINOR_OF_0}.0", '
+            f'from "1.0.0" to "{mlir.NEWEST_VERSION}", or "newest"',
         )
     if numbers[2]:
         # Only a minor version changes the format, and the writer takes no other patch than 0.

@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
-import os
-import secrets
+import re
 import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 import typer
 
 import hostler as hl
+from hostler.artifact import files, safetensors
+from hostler.ir import dtypes
 
 OUTPUT_SUFFIXES = (".npz", ".npy", ".safetensors")
-_UNREADABLE = (ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, MemoryError)
+_UNREADABLE = (ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
 def _read(path: Path) -> Any:
     """One array, or a dict of them."""
+    if path.suffix.lower() == ".safetensors":
+        with files.reading(path) as file:
+            return dict(safetensors.read_file(file))
     try:
-        if path.suffix.lower() == ".safetensors":
-            return safetensors.numpy.load(path.read_bytes())
         with open(path, "rb") as file:
             held = np.load(file, allow_pickle=False)
             return held if isinstance(held, np.ndarray) else dict(held)
-    except (*_UNREADABLE, safetensors.SafetensorError):
+    except (*_UNREADABLE, MemoryError):
         raise hl.ArgumentError(
-            f"cannot read {path}: it is not a whole .npy, .npz or .safetensors file of numbers"
+            f"cannot read {path}: it is truncated, or is not a .npy or .npz file of numbers"
         ) from None
 
 
@@ -38,24 +40,51 @@ def read_inputs(paths: Sequence[Path], signature: Mapping[str, Any]) -> list[Any
     names = [port["name"] for port in signature["inputs"]]
     listed = f"the inputs are ({', '.join(names)})"
     held = list(map(_read, paths))
-    if not any(isinstance(item, dict) for item in held):
-        if len(held) != len(names):
-            raise hl.ArgumentError(f"{len(names)} inputs are needed, not {len(held)}", listed)
-        return held
-    if len(held) > 1:
-        raise typer.BadParameter("give .npy files in order, or one .npz or .safetensors")
-    # np.savez gives arrays without names these.
-    for keys in (names, [f"arr_{index}" for index in range(len(names))]):
-        if set(keys) == held[0].keys():
-            return [held[0][key] for key in keys]
-    raise hl.ArgumentError(f"{paths[0]} holds ({', '.join(held[0])})", listed)
+    if any(isinstance(item, dict) for item in held):
+        if len(held) > 1:
+            raise typer.BadParameter("give .npy files in order, or one .npz or .safetensors")
+        keys = next((k for k in _namings(signature) if set(k) == held[0].keys()), None)
+        if keys is None:
+            raise hl.ArgumentError(f"{paths[0]} holds ({', '.join(held[0])})", listed)
+        held = [held[0][key] for key in keys]
+    if len(held) != len(names):
+        raise hl.ArgumentError(f"{len(names)} inputs are needed, not {len(held)}", listed)
+    return list(map(_narrowed, held, signature["inputs"]))
+
+
+def _namings(signature: Mapping[str, Any]) -> list[list[str]]:
+    """The inputs' own names, then those that `np.savez` and `run -o` would have given them."""
+    names = [port["name"] for port in signature["inputs"]]
+    numbered = [[form.format(i) for i in range(len(names))] for form in ("arr_{}", "out{}")]
+    parameters = [parameter["name"] for parameter in signature["parameters"]]
+    # A result that is the one argument, a tuple of the arguments, or a dict of them.
+    roots = [["result"] * len(parameters)] if len(parameters) == 1 else []
+    roots += [[f"result[{k!r}]" for k in keys] for keys in (range(len(parameters)), parameters)]
+    stems = [re.split(r"(?=[.\[])", name, maxsplit=1) for name in names]
+    results = [
+        [dict(zip(parameters, root, strict=True)).get(x[0], "") + "".join(x[1:]) for x in stems]
+        for root in roots
+    ]
+    return [names, *numbered, *results]
+
+
+def _narrowed(array: Any, port: Mapping[str, Any]) -> Any:
+    """NumPy's formats have no bfloat16 or float8, so float32 stands in where it loses nothing."""
+    dtype = dtypes.BY_NAME[port["dtype"]]
+    if dtype == hl.bfloat16 and getattr(array, "dtype", None) == "V2":
+        return array.view(dtype)  # What np.save makes of bfloat16.
+    if dtype.isbuiltin != 1 and getattr(array, "dtype", None) == np.float32:
+        narrow = array.astype(dtype)
+        if np.array_equal(narrow.astype(np.float32), array, equal_nan=True):
+            return narrow
+    return array
 
 
 def random_inputs(signature: Mapping[str, Any]) -> list[Any]:
     """Seeded values: floats from 0 to 1, and 0 or 1 for the rest, which suits an index."""
     rng, arrays = np.random.default_rng(0), []
     for port in signature["inputs"]:
-        dtype = hl.asarray(False, dtype=port["dtype"]).dtype
+        dtype = dtypes.BY_NAME[port["dtype"]]
         values = rng.random(port["shape"])
         arrays.append(np.asarray(values.round() if dtype.kind in "biu" else values).astype(dtype))
     return arrays
@@ -84,18 +113,11 @@ def write_results(path: Path, results: Mapping[str, Any]) -> None:
     for name, array in arrays.items():
         if array.dtype.isbuiltin != 1 and (suffix, array.dtype) != (".safetensors", hl.bfloat16):
             arrays[name] = array.astype(np.float32)
-    partial = path.with_name(f".hostler-{secrets.token_hex(6)}.partial")
-    try:
-        with open(partial, "xb") as file:
-            if suffix == ".npy":
-                np.save(file, next(iter(arrays.values())))
-            elif suffix == ".npz":
-                np.savez(file, **arrays)  # type: ignore[arg-type]
-            else:
-                file.write(safetensors.numpy.save(arrays))
-        os.replace(partial, path)
-    except (OSError, safetensors.SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise hl.ArtifactError(f"cannot write {path}: {cause}") from None
-    finally:
-        partial.unlink(missing_ok=True)
+    if suffix == ".safetensors":
+        safetensors.write(path, arrays)
+        return
+    with files.replacing(path) as file:
+        if suffix == ".npy":
+            np.save(file, next(iter(arrays.values())))
+        else:
+            np.savez(file, **arrays)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The `hostler` command. It uses only the public API. docs/cli.md is its manual."""
+"""The `hostler` command. docs/cli.md is its manual."""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 The folder holds a safetensors file for each process, and an index that names them. A save writes
 new files and then replaces the index, so the folder always holds one whole checkpoint.
+Savers never wait for each other: the last to replace the index wins. Each keeps its files locked
+until then, so a file that is neither locked nor in the index will never be needed.
 """
 
 from __future__ import annotations
@@ -13,10 +15,9 @@ import json
 import math
 import os
 import re
-import secrets
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -53,7 +54,8 @@ def save_checkpoint(path: PathLike, tree: Any) -> None:
     """Saves a tree of arrays and numbers in a folder, in place of the checkpoint that is there.
 
     Every process calls it, with a folder that all of them see. If it is cut off, the earlier
-    checkpoint stays whole. What does not lie on a mesh is saved as process 0 has it.
+    checkpoint stays whole. Of saves that overlap, the last to finish wins. An array that is not on
+    a mesh is saved as process 0 has it.
     """
     folder = _folder(path)
     leaves, structure = flatten_arrays(tree, "the checkpoint")
@@ -68,12 +70,21 @@ def save_checkpoint(path: PathLike, tree: Any) -> None:
         ],
     }
     report: dict[str, Any] = {"contents": _digest(contents)}
-    try:
-        report["part"] = _write_part(folder, _own_blocks(arrays))
-    except OSError as error:
-        report["error"] = f"process {distributed.process_index()}: {error.strerror or error}"
-    commit = functools.partial(_commit, folder, contents)
-    if failure := distributed.decide_together(json.dumps(report), commit, "save a checkpoint"):
+    doing = "save a checkpoint"
+    # First, since leftovers may fill the disk.
+    distributed.decide_together("", lambda _: _clear(folder), doing)
+    with contextlib.ExitStack() as locks:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            file = locks.enter_context(files.create(folder, "shards-{}.safetensors"))
+            report["part"] = _write_part(file, arrays)
+        except OSError as error:
+            report["error"] = f"process {distributed.process_index()}: {error.strerror or error}"
+        commit = functools.partial(_commit, folder, contents, locks)
+        failure = distributed.decide_together(json.dumps(report), commit, doing)
+    if failure:
+        if "part" in report:
+            files.remove(file.name)
         raise ArtifactError(f"cannot write the checkpoint {path}: {failure}")
 
 
@@ -95,43 +106,68 @@ def _own_blocks(arrays: Sequence[Array | HostArray]) -> dict[str, HostArray]:
     return found
 
 
-def _write_part(folder: Path, arrays: dict[str, HostArray]) -> dict[str, Any]:
-    folder.mkdir(parents=True, exist_ok=True)
-    name, sums = f"shards-{secrets.token_hex(8)}.safetensors", bytearray()
-    with open(folder / name, "xb") as file:
-        file.writelines(mapped.summed(safetensors.chunks(arrays), sums))
-        file.flush()
-        os.fsync(file.fileno())
-        return {"name": name, "bytes": file.tell(), "crc32": sums.hex()}
+def _write_part(file: BinaryIO, arrays: Sequence[Array | HostArray]) -> dict[str, Any]:
+    sums = bytearray()
+    try:
+        file.writelines(mapped.summed(safetensors.chunks(_own_blocks(arrays)), sums))
+        files.sync(file)
+    except BaseException:
+        files.remove(file.name)
+        # Closing tries the failed write again.
+        file.close()
+        raise
+    return {"name": Path(file.name).name, "bytes": file.tell(), "crc32": sums.hex()}
 
 
-def _commit(folder: Path, contents: dict[str, Any], texts: list[str]) -> str:
-    """Makes the parts the checkpoint, and removes all others. Returns what went wrong, if any."""
+def _commit(
+    folder: Path, contents: dict[str, Any], locks: contextlib.ExitStack, texts: list[str]
+) -> str:
+    """Makes the parts the checkpoint, and removes old ones. Returns what went wrong, if any."""
     reports = list(map(json.loads, texts))
     for number, report in enumerate(reports):
         if "error" in report:
             return str(report["error"])
         if report["contents"] != reports[0]["contents"]:
             return f"the tree of process {number} differs from that of process 0"
-        if not (folder / report["part"]["name"]).exists():
-            return f"process 0 cannot see what process {number} wrote: the folder must be shared"
+        # Its writer may die before the index is replaced, and its lock with it.
+        with contextlib.suppress(FileNotFoundError):
+            if files.lock(locks.enter_context((folder / report["part"]["name"]).open("rb"))):
+                continue
+        return f"process 0 cannot see what process {number} wrote: the folder must be shared"
     contents = contents | {"parts": [report["part"] for report in reports]}
     try:
         with files.replacing(folder / INDEX) as file:
             file.write(json.dumps(contents | {"sha256": _digest(contents)}).encode())
+            earlier = _parts_in_index(folder) or set()
     except ArtifactError as error:
         return error.message
-    kept = {part["name"] for part in contents["parts"]}
-    with contextlib.suppress(OSError):
-        # The new index must be on the disk before what the old one names is gone.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-        for old in folder.iterdir():
-            if _PART.fullmatch(old.name) and old.name not in kept:
-                old.unlink()
+    # No index names a part again after losing it, so these need no lock.
+    indexed = earlier | {part["name"] for part in contents["parts"]}
+    for name in indexed - (_parts_in_index(folder) or indexed):
+        files.remove(folder / name)
+    return _clear(folder)
+
+
+def _parts_in_index(folder: Path) -> set[str] | None:
+    """None if the index cannot be read, and so might name any."""
+    try:
+        parts = json.loads((folder / INDEX).read_bytes())["parts"]
+        return {part["name"] for part in parts if _PART.fullmatch(part["name"])}
+    except FileNotFoundError:
+        return set()
+    except (OSError, *MALFORMED):  # type: ignore[misc]
+        return None
+
+
+def _clear(folder: Path) -> str:
+    """Removes the parts of saves that were cut off."""
+
+    def is_needed(name: str) -> bool:
+        parts = known if name in (known or ()) else _parts_in_index(folder)
+        return parts is None or name in parts
+
+    known = _parts_in_index(folder)
+    files.clear_leftovers(folder, _PART, is_needed)
     return ""
 
 
@@ -168,8 +204,21 @@ class _Saved:
 
 
 def _open(folder: Path) -> tuple[Any, list[_Saved]]:
-    with files.reading(folder / INDEX) as file:
-        data = file.read()
+    """The index and its arrays, whose files are mapped and so outlive a later save."""
+    failed = None
+    while True:
+        with files.reading(folder / INDEX) as file:
+            data = file.read()
+        try:
+            return _open_parts(folder, data)
+        except ArtifactError:
+            # A save may have replaced this index, and removed its parts.
+            if data == failed:
+                raise
+            failed = data
+
+
+def _open_parts(folder: Path, data: bytes) -> tuple[Any, list[_Saved]]:
     try:
         contents = json.loads(data)
         if contents["format"] != FORMAT:
@@ -189,7 +238,7 @@ def _open(folder: Path) -> tuple[Any, list[_Saved]]:
         raise
     except MALFORMED as error:
         raise ArtifactError(f"{folder / INDEX} is damaged", repr(error)[:300]) from None
-    return contents["tree"], saved
+    return contents, saved
 
 
 def _add_blocks(folder: Path, part: Any, saved: Sequence[_Saved]) -> None:
@@ -216,7 +265,32 @@ def load_checkpoint(path: PathLike, shardings: Any = None, *, like: Any = None) 
     training starts from. The result then has its classes and its Python numbers' types, and lies as
     it does where `shardings` says nothing. Otherwise such an array goes to the default device.
     """
-    schema, saved = _open(_folder(path))
+    folder, failed = _folder(path), None
+    while True:
+        contents, saved = _open(folder)
+        structure, arrays = _plan(contents["tree"], saved, shardings, like)
+        if not any(_spans_all_processes(place) for _, place, _ in arrays):
+            break
+        # Another job may be saving, and blocks of two checkpoints must not make one array.
+        opened = distributed.decide_together(_digest(contents), " ".join, "load a checkpoint")
+        if len(set(opened.split())) == 1:
+            break
+        if opened == failed:
+            raise ArtifactError(f"the processes see different checkpoints in {path}")
+        failed = opened
+    return structure.unflatten([_restore(*array) for array in arrays])
+
+
+def _spans_all_processes(place: Any) -> bool:
+    held = place if place is None else resolve_place(place)
+    devices = held.mesh.devices.flat if isinstance(held, NamedSharding) else ()
+    return 1 < len({device.process_index for device in devices}) == distributed.process_count()
+
+
+def _plan(
+    schema: Any, saved: list[_Saved], shardings: Any, like: Any
+) -> tuple[Any, list[tuple[_Saved, Any, Any]]]:
+    """The result's structure, and for each leaf its array, its place and its leaf of `like`."""
     models: list[Any] = [None] * len(saved)
     if like is None:
         structure, order = tree_json.structure_of(schema)
@@ -225,7 +299,10 @@ def load_checkpoint(path: PathLike, shardings: Any = None, *, like: Any = None) 
         pairs = tree_json.match(schema, tree_json.numbered(structure), "like")
         order = [position for position, _ in sorted(pairs, key=lambda pair: pair[1])]
     places = trees.spread_prefix(shardings, structure, "the sharding")
-    return structure.unflatten(list(map(_restore, [saved[i] for i in order], places, models)))
+    for number, x in enumerate(models):
+        if places[number] is None and isinstance(x, Array) and x._placed and x._placed.committed:
+            places[number] = x.sharding
+    return structure, list(zip([saved[i] for i in order], places, models, strict=True))
 
 
 def _restore(saved: _Saved, place: Any, model: Any) -> Any:
@@ -238,8 +315,6 @@ def _restore(saved: _Saved, place: Any, model: Any) -> Any:
         if (wanted := TensorType(model.shape, model.dtype)) is not type:
             error = DTypeError if wanted.shape == type.shape else ShapeError
             raise error(f"{what} is {type} in the checkpoint, and {wanted} in like")
-    if place is None and isinstance(model, Array) and model._placed and model._placed.committed:
-        place = model.sharding
     found = resolve_place(place)
     if isinstance(found, NamedSharding):
         found._check(type, what)

@@ -136,7 +136,7 @@ def test_a_manifest_that_disagrees_is_refused(path, change, message):
         ({"manifest.sha256": "0" * 64}, "'manifest.json' is damaged"),
         ({"programs/0.mlirbc": None}, "is missing"),
         ({"weights.safetensors": safetensors.numpy.save({"W": W + 1})}, "checksum"),
-        ({"weights.safetensors": struct.pack("<Q", 2**60)}, "no whole header"),
+        ({"weights.safetensors": struct.pack("<Q", 2**60)}, "not a safetensors file"),
     ],
 )
 def test_a_wrong_part_is_refused(path, options, message):

@@ -25,7 +25,9 @@ def test_the_oldest_version_runs_with_symbolic_sizes():
     np.testing.assert_allclose(model(np.ones(2, np.float32)), np.tan(1) + 1, rtol=1e-6)
 
 
-@pytest.mark.parametrize("target", ["0.1.0", "99.0.0", "one", 1.0, None])
+@pytest.mark.parametrize(
+    "target", ["0.1.0", "0.21", "0.99", "0.99.1", "1.999", "99.0.0", "one", 1.0, None]
+)
 def test_a_version_that_cannot_be_written_names_those_that_can(target):
     with pytest.raises(hl.ArgumentError, match=re.escape(mlir.NEWEST_VERSION)):
         hl.export(hl.sin, "f32[]", target=target)

@@ -216,3 +216,30 @@ def test_initialize_comes_before_any_device():
     hl.devices()
     with pytest.raises(hl.DeviceError, match="before any array or device"):
         hl.distributed.initialize(free_address(), 1, 0)
+
+
+SAVING_JOB = """
+import os, sys, time
+import numpy as np, hostler as hl
+
+address, rank, first = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+hl.distributed.initialize(address, 2, rank, local_address="127.0.0.1")
+rows = hl.NamedSharding(hl.make_mesh(2, "data"), hl.P("data"))
+for number in range(first, first + 60):
+    x = hl.make_array_from_callback((2, 500), rows, lambda _: np.full((1, 500), number))
+    hl.save_checkpoint("run", x)
+    print("read", np.unique(hl.load_checkpoint("run", rows).addressable_shards[0].data))
+    if number == first:
+        # Neither job goes on before the other has started.
+        open(f"ready{first}", "w").close()
+        while not all(map(os.path.exists, ["ready100", "ready200"])):
+            time.sleep(0.01)
+"""
+
+
+@pytest.mark.slow
+def test_two_jobs_share_a_folder_and_each_reads_one_checkpoint_in_all_its_processes(start):
+    jobs = [(free_address(), first) for first in (100, 200)]
+    outputs = finish([start("-c", SAVING_JOB, a, i, first) for a, first in jobs for i in (0, 1)])
+    reads = [re.findall(r"read \[(\d+)\]", output) for output in outputs]
+    assert len(reads[0]) == len(reads[2]) == 60 and reads[0] == reads[1] and reads[2] == reads[3]

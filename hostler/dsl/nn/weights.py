@@ -34,12 +34,7 @@ def save_weights(path: files.PathLike, tree: Any) -> None:
     """Writes a tree of arrays as a safetensors file, which any framework can read."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"save_weights takes the path first, not a {type(path).__name__}")
-    arrays = {name: host_array(leaf) for name, leaf in _named_leaves(tree)[0].items()}
-    for name, array in arrays.items():
-        if safetensors.stored_type(own := TensorType(array.shape, array.dtype)) is not own:
-            raise ArtifactError(f"safetensors has no dtype for {name!r}, which is {own}")
-    with files.replacing(path) as file:
-        file.writelines(safetensors.chunks(arrays))
+    safetensors.write(path, {name: host_array(x) for name, x in _named_leaves(tree)[0].items()})
 
 
 @user_facing
@@ -53,11 +48,9 @@ def load_weights(path: files.PathLike, like: Any = None, *, device: Any = None) 
     wanted, structure = _named_leaves(like)
     arrays = {}
     with files.reading(path) as file:
-        for name, array in safetensors.arrays(file.read, os.fstat(file.fileno()).st_size):
-            if name in wanted:
-                arrays[name] = asarray(_fitted(name, array, wanted[name], path), device=device)
-            elif like is None:
-                arrays[name] = asarray(array, device=device)
+        for name, array in safetensors.read_file(file, None if like is None else wanted):
+            fitted = array if like is None else _fitted(name, array, wanted[name], path)
+            arrays[name] = asarray(fitted, device=device)
         if like is None:
             return _nested([(name.split("."), array) for name, array in sorted(arrays.items())], [])
         if missing := [name for name in wanted if name not in arrays]:

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 from typing import NamedTuple
 
 import numpy as np
@@ -83,3 +84,41 @@ def test_a_tree_that_cannot_come_back_is_not_saved(path, tree, words):
     with pytest.raises(hl.Error, match=words):
         nn.save_weights(path, tree)
     assert not path.exists()
+
+
+def test_each_dtype_that_pytorch_saves_goes_both_ways(path):
+    torch = pytest.importorskip("torch")
+    import safetensors.torch
+
+    names = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32"
+    names += " float64 complex64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"
+    tensors = {name: torch.tensor([0, 1, 6]).to(getattr(torch, name)) for name in names.split()}
+    safetensors.torch.save_file(tensors, path)
+    nn.save_weights(path, loaded := nn.load_weights(path))
+    for name, back in safetensors.torch.load_file(path).items():
+        assert (loaded[name].dtype.name, back.dtype) == (name, tensors[name].dtype)
+        assert np.asarray(loaded[name]).tolist() == back.tolist() == tensors[name].tolist()
+
+
+def write_by_hand(path, header, data):
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+@pytest.mark.parametrize(("code", "size"), [("F8_E8M0", 4), ("F4", 2), ("F6_E2M3", 3), ("X9", 9)])
+def test_a_dtype_that_hostler_lacks_is_named_or_left_out(path, code, size):
+    header = {
+        "scale": {"dtype": code, "shape": [4], "data_offsets": [0, size]},
+        "w": {"dtype": "U8", "shape": [2], "data_offsets": [size, size + 2]},
+    }
+    write_by_hand(path, header, bytes(size) + b"\5\6")
+    with pytest.raises(hl.ArtifactError, match=f"'scale' has the unsupported dtype {code}"):
+        nn.load_weights(path)
+    assert nn.load_weights(path, {"w": np.empty(2, np.uint8)})["w"].tolist() == [5, 6]
+
+
+@pytest.mark.parametrize("shape", [[0, 2**70], [0] * 99, [-1, 0], [0.0], "", None])
+def test_an_impossible_shape_is_damage(path, shape):
+    write_by_hand(path, {"w": {"dtype": "U8", "shape": shape, "data_offsets": [0, 0]}}, b"")
+    with pytest.raises(hl.ArtifactError, match="header is damaged"):
+        nn.load_weights(path)
