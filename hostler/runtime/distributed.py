@@ -225,4 +225,8 @@ def decide_together(report: str, decide: Callable[[list[str]], str], doing: str)
             client.key_value_set(f"{round}/answer", answer)
             for key in keys:
                 client.key_value_delete(key)
-        return str(client.blocking_key_value_get(f"{round}/answer", wait))
+        answer = str(client.blocking_key_value_get(f"{round}/answer", wait))
+    # Process 0 may exit next, and take the answer with it before the others have it.
+    with contextlib.suppress(RuntimeError):
+        client.wait_at_barrier(round, wait)
+    return answer

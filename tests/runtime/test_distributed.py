@@ -243,3 +243,27 @@ def test_two_jobs_share_a_folder_and_each_reads_one_checkpoint_in_all_its_proces
     outputs = finish([start("-c", SAVING_JOB, a, i, first) for a, first in jobs for i in (0, 1)])
     reads = [re.findall(r"read \[(\d+)\]", output) for output in outputs]
     assert len(reads[0]) == len(reads[2]) == 60 and reads[0] == reads[1] and reads[2] == reads[3]
+
+
+SLOW_TO_ASK = """
+import sys, time, hostler as hl
+from hostler.runtime import distributed
+
+class Slow:
+    def __getattr__(self, name):
+        time.sleep(name == "blocking_key_value_get")
+        return getattr(client, name)
+
+hl.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), local_address="127.0.0.1")
+client = distributed._cluster.client
+if hl.distributed.process_index():
+    distributed._cluster = distributed._cluster._replace(client=Slow())
+hl.save_checkpoint("run", 5)
+"""
+
+
+@pytest.mark.slow
+def test_a_save_succeeds_everywhere_when_process_0_exits_right_after_it(start, tmp_path):
+    address = free_address()
+    finish([start("-c", SLOW_TO_ASK, address, rank) for rank in (0, 1)])
+    assert hl.load_checkpoint(tmp_path / "run") == 5
