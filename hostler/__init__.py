@@ -46,6 +46,7 @@ if _typing.TYPE_CHECKING:
         value_and_grad,
         vjp,
     )
+    from hostler.tracing.composite import composite
     from hostler.tracing.control import cond, fori_loop, scan, switch, while_loop
     from hostler.tracing.custom import checkpoint, custom_jvp, custom_vjp
     from hostler.tracing.debugging import check, debug_nans, debug_print
@@ -69,6 +70,7 @@ else:
             "runtime.saved_state": "load_checkpoint save_checkpoint",
             "runtime.sharding": "Mesh NamedSharding P PartitionSpec make_mesh",
             "tracing.autodiff": "grad hessian jacfwd jacrev jvp stop_gradient value_and_grad vjp",
+            "tracing.composite": "composite",
             "tracing.control": "cond fori_loop scan switch while_loop",
             "tracing.custom": "checkpoint custom_jvp custom_vjp",
             "tracing.debugging": "check debug_nans debug_print",

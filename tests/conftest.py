@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import hostler as hl
+from hostler.ir.verifier import verify
+from hostler.transforms.pipeline import PASSES
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,3 +29,27 @@ def gpu():
         return hl.devices("gpu")[0]
     except hl.DeviceError:
         pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _verify_after_each_pass():
+    """Every program that any test compiles is verified after each pass that changes it."""
+
+    def verified(name, run):
+        def run_and_verify(graph):
+            result = run(graph)
+            if result is not graph:
+                try:
+                    verify(result)
+                except hl.Error as error:
+                    pytest.fail(f"the pass {name} left invalid IR: {error}")
+                assert result.input_types == graph.input_types, name
+                assert result.output_types == graph.output_types, name
+            return result
+
+        return run_and_verify
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, run in list(PASSES.items()):
+            patch.setitem(PASSES, name, verified(name, run))
+        yield

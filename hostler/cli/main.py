@@ -164,8 +164,10 @@ def dump(
     file: File,
     specs: Specs = None,
     stage: Annotated[
-        Stage, typer.Option(case_sensitive=False, help="dot is the IR for Graphviz.")
-    ] = Stage.stablehlo,
+        Stage | None,
+        typer.Option(case_sensitive=False, help="stablehlo, or ir with --after. dot draws the IR."),
+    ] = None,
+    after: Annotated[str | None, typer.Option(metavar="PASS", help="The last pass to run.")] = None,
     bound: Bounds = None,
     size: Sizes = None,
     device: Device = None,
@@ -173,6 +175,13 @@ def dump(
     kernels: KernelChoice = Kernels.auto,
 ) -> None:
     """Print a program at one stage of the compiler. FILE may also be module.py:function."""
+    from hostler.transforms.pipeline import PASSES, prepare
+
+    stage = stage or (Stage.stablehlo if after is None else Stage.ir)
+    if after is not None and after not in PASSES:
+        raise typer.BadParameter(f"there is no pass {after!r}; the passes are {', '.join(PASSES)}")
+    if after is not None and stage not in (Stage.ir, Stage.dot):
+        raise typer.BadParameter(f"--after stops in the IR, which comes before --stage {stage}")
     bounds, is_source = sources.bounds_from(bound or ()), sources.is_source(file)
     if not is_source and (specs or bounds):
         raise typer.BadParameter(f"{file} is compiled already, so it takes no spec or bound")
@@ -185,6 +194,7 @@ def dump(
             graph = sources.program(file)
             if specs or not isinstance(graph, hl.Graph):
                 graph = hl.trace(graph, *specs or (), bounds=bounds)
+            graph = prepare(graph, last=after) if after else graph
             text = str(graph) if stage is Stage.ir else graph.to_dot()
         else:
             held = (

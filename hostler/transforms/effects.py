@@ -9,12 +9,11 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from hostler.ir import dtypes, ops
+from hostler.ir import dtypes, ops, symbolic
 from hostler.ir.builder import closed_graph, copy_node, current, emit_all, inline, interpret
 from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Graph, Node, Value
 from hostler.ir.types import TensorType
-from hostler.transforms.decompose import DECOMPOSITIONS
 from hostler.transforms.rewrite import rebuild
 
 Values = list[Value]
@@ -22,11 +21,9 @@ Values = list[Value]
 _TURN = TensorType((), dtypes.float32)
 NAN_MESSAGE = "the first NaN arose in "
 
-DECOMPOSITIONS.update(dict.fromkeys([ops.Check, ops.DebugPrint], lambda op, *operands: []))
-
 
 def order_effects(graph: Graph) -> Graph:
-    """For an expanded graph, whose only regions with effects are of cond, while and call."""
+    """For an expanded graph, whose only regions with effects are of cond, while and calls."""
     if not graph.has_effects:
         return graph
     return closed_graph(lambda *xs: _run(graph, prims.zeros(_TURN), xs)[1:], graph.input_types)
@@ -91,6 +88,9 @@ def with_nan_checks(graph: Graph) -> Graph:
         op = node.op
         if isinstance(op, ops.Wrapper):
             return inline(with_nan_checks(op.body), operands)
+        if isinstance(op, ops.Composite):
+            body = symbolic.body_at(op, regions.types_of(operands))
+            return inline(with_nan_checks(body), operands)
         if isinstance(op, ops.Cond | ops.Loop):
             return current().emit(op.map_regions(with_nan_checks), operands)
         results = copy_node(node, operands)

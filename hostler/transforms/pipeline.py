@@ -1,16 +1,37 @@
-"""The graph passes, in order."""
+"""The graph passes, in order. Each takes a valid graph and gives one with the same signature."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from hostler.ir.gc_pause import no_collection
 from hostler.ir.graph import Graph
-from hostler.transforms import patterns
+from hostler.transforms import decompose, patterns
 from hostler.transforms.effects import order_effects
 from hostler.transforms.expand.rules import expand
 from hostler.transforms.simplify import simplify
 
+PASSES: dict[str, Callable[[Graph], Graph]] = {
+    "inline-reserved": decompose.inline_reserved,
+    "find-patterns": patterns.optimize,
+    "expand": expand,
+    "inline-composites": decompose.inline_composites,
+    "order-effects": order_effects,
+    "simplify": simplify,
+}
+
 
 @no_collection()
-def prepare(graph: Graph, find_composites: bool = True) -> Graph:
-    """The graph as lowering takes it. Nothing can be differentiated after this."""
-    return simplify(order_effects(expand(patterns.optimize(graph) if find_composites else graph)))
+def prepare(graph: Graph, find_composites: bool = True, last: str | None = None) -> Graph:
+    """The graph as lowering takes it, or as the pass `last` leaves it.
+
+    Without `find_composites` it is for a target that has none. Nothing can be differentiated
+    after this.
+    """
+    skipped = "inline-composites" if find_composites else "find-patterns"
+    for name, run in PASSES.items():
+        if name != skipped:
+            graph = run(graph)
+        if name == last:
+            break
+    return graph

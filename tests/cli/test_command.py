@@ -4,6 +4,7 @@ import ast
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ import safetensors.numpy
 import hostler as hl
 from hostler.cli.main import main
 from hostler.ir import dtypes
+from hostler.transforms.pipeline import PASSES
 
 ROOT = Path(__file__).parents[2]
 MODULE = """import numpy as np, hostler as hl
@@ -123,6 +125,26 @@ def test_dump_shows_each_stage(hostler):
     assert hostler("dump double.hir --stage dot").startswith("digraph")
     assert '"net.py":3:' in hostler("dump m.hostler")
     assert "f32[5,3]" in hostler("dump m.hostler --stage optimized --size batch=5")
+
+
+def test_dump_stops_after_any_pass(hostler):
+    Path("layer.py").write_text("import hostler as hl\ndef f(x): return hl.nn.relu(x @ x) * 1")
+    texts = {name: hostler(f"dump layer.py:f f32[2,2] --after {name}") for name in PASSES}
+    assert "dot_general(" in texts["inline-reserved"]
+    assert 'linear(x, x, activation="relu")' in texts["find-patterns"]
+    assert '"hostler.linear"' in texts["expand"]
+    assert "mul(" in texts["order-effects"] and "mul(" not in texts["simplify"]
+    for text in texts.values():
+        np.testing.assert_array_equal(hl.parse(text)(X[:, :2]), np.full((2, 2), 2))
+    assert hostler("dump double.hir --after expand --stage dot").startswith("digraph")
+    assert ", ".join(PASSES) in hostler("dump double.hir --after fuse", 2)
+    assert "--after" in hostler("dump double.hir --after expand --stage stablehlo", 2)
+    assert "no IR" in hostler("dump m.hostler --after expand", 1)
+    assert re.findall(
+        r"^\| `([a-z-]+)` \| [A-Z]",
+        (ROOT / "docs/cli.md").read_text().partition("in order |")[2],
+        re.M,
+    )[: len(PASSES)] == list(PASSES)
 
 
 def test_inspect_and_check_say_what_a_file_holds(hostler):

@@ -8,8 +8,6 @@ import pytest
 import hostler as hl
 from hostler.artifact import versions
 from hostler.compiler import mlir
-from hostler.ir import ops
-from hostler.ir.builder import closed_graph, emit
 
 
 def test_every_version_that_jaxlib_writes_is_a_target(tmp_path):
@@ -47,12 +45,9 @@ def test_a_type_that_is_too_new_names_itself_its_line_and_its_version():
 
 
 def test_an_op_that_is_too_new_names_itself_its_line_and_its_version():
-    types = hl.trace(hl.sin, "f32[3]").input_types
-    composite = ops.Composite("user.negate", 1, (), closed_graph(lambda x: [-x], types))
-    graph = closed_graph(lambda x: [emit(composite, x)], types)
     with pytest.raises(hl.ArtifactError, match=r"composite needs StableHLO 0\.19\.0") as caught:
-        hl.export(graph, target="0.18.0")
-    assert caught.value.location.source().startswith("graph = closed_graph")
+        hl.export(lambda x: hl.debug_print("{}", x), "f32[3]", target="0.18.0")
+    assert caught.value.location.source().startswith("hl.export(lambda x: hl.debug_print")
 
 
 def test_a_file_from_a_newer_producer_names_both_versions(tmp_path):

@@ -68,7 +68,7 @@ def test_every_op_can_be_lowered():
 
 
 def test_every_op_with_operands_can_be_batched():
-    needed = set(ops.OPS.values()) - WITHOUT_OPERANDS - {ops.Composite}
+    needed = set(ops.OPS.values()) - WITHOUT_OPERANDS
     assert sorted(op.name for op in needed if not BATCHING.find(op)) == []
 
 

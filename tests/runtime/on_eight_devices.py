@@ -88,6 +88,22 @@ def check_a_scatter_of_fewer_writes_than_devices_adds_each_once():
             same(slope(hl.device_put(A, on(*axes, mesh=square))), A * copies)
 
 
+def check_a_users_composite_is_partitioned_through_its_body():
+    @hl.composite("acme.gram")
+    def gram(x, *, scale):
+        return hl.with_sharding_constraint(x @ x.T * scale, on(None, "model"))
+
+    x = hl.device_put(A, on("data"))
+    for result in (gram(x, scale=2), hl.jit(lambda x: gram(x, scale=2))(A)):
+        assert result.sharding is on(None, "model")
+        same(result, 2 * A @ A.T)
+    same(hl.grad(lambda x: gram(x, scale=2).sum())(x), np.tile(4 * A.sum(0), (8, 1)))
+    artifact = hl.export(lambda x: gram(x, scale=2), "f32[n,8]", in_shardings=P("data"))
+    same(hl.load(artifact, mesh=MESH)(A), 2 * A @ A.T)
+    doubled = hl.jit(hl.composite("acme.doubled")(lambda x: x * 2))
+    assert doubled(x).sharding is x.sharding and not doubled.explain(x).collectives
+
+
 def check_eager_operations_keep_arrays_split():
     x = hl.device_put(A, on("data", "model"))
     assert (x * 2).sharding is hl.zeros_like(x).sharding is hl.copy(x).sharding is x.sharding

@@ -5,6 +5,7 @@ import pytest
 
 import hostler as hl
 from hostler.ir import dtypes, ops
+from hostler.transforms.decompose import DECOMPOSITIONS
 from hostler.transforms.derivatives import tables
 from tests.table import CASES, leaves
 
@@ -139,12 +140,12 @@ def test_every_op_that_can_carry_a_derivative_has_a_rule():
     inputless = (ops.Literal, ops.Iota, ops.SizeValue)
     integer_only = (ops.Not, ops.And, ops.Or, ops.Xor, ops.Shift, ops.Rng)
     exempt = (*inputless, *integer_only, ops.Comparison, ops.IsFinite)
-    # `Composite` is made after the last derivative. A foreign module has none, and says so.
+    # test_composite.py covers a user's composite. A foreign module has no derivative, and says so.
     final = {"composite", "call_module"}
     single = (tables.LINEAR, tables.BILINEAR, tables.EQUIVALENTS, tables.TANGENTS)
 
     def has_rule(op):
-        direct = tables.FORWARD.find(op) and tables.REVERSE.find(op)
+        direct = op in DECOMPOSITIONS or (tables.FORWARD.find(op) and tables.REVERSE.find(op))
         return op in tables.PARTIALS or direct or any(table.find(op) for table in single)
 
     needing = [

@@ -23,7 +23,7 @@ OPS: dict[str, type[Op]] = {}
 _OpClass = TypeVar("_OpClass", bound="type[Op]")
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def attributed(cls: _OpClass) -> _OpClass:
     """Makes an op a dataclass with the methods of `Op`. Its own would slow the import."""
     dataclasses.dataclass(init=False, eq=False, repr=False)(cls)
@@ -157,10 +157,10 @@ class Op:
 
 
 class CompositeOp(Op, abstract=True):
-    """An op that a device may have a kernel for.
+    """A named op with a body, which a device may have a kernel for. See docs/composites.md.
 
-    It stays whole through `grad` and `vmap`. An artifact holds it as the `stablehlo.composite`
-    "hostler.<name>", with its attributes and a decomposition from `transforms.decompose`.
+    Its row in `transforms.decompose` builds the body, which is the default for lowering, both
+    derivative modes and batching. A subclass is saved as "hostler.<name>", with its attributes.
     """
 
-    version: ClassVar[int] = 1
+    version: int = 1

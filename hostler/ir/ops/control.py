@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hostler.errors import ArgumentError, DTypeError, ShapeError
 from hostler.ir import constraints, dtypes
 from hostler.ir.dims import Size
 from hostler.ir.graph import Graph
-from hostler.ir.ops.base import Op, Types, attributed
+from hostler.ir.ops.base import CompositeOp, Op, Types, attributed
 from hostler.ir.types import PREDICATE, TensorType, show_types
 
 T = TypeVar("T")
@@ -191,22 +192,41 @@ class CustomVjp(CustomDerivative):
     rule: Callable[[], tuple[Graph, Graph]] | None = None
 
 
+# Our kernels, or XLA's own passes, replace a composite of these namespaces by its name alone.
+RESERVED_PREFIXES = ("hostler.", "stablehlo.", "chlo.", "mhlo.", "sdy.", "xla.")
+
+
 @attributed
-class Composite(Op):
-    """A `stablehlo.composite`. The body has named sizes of its own, read off the operands."""
+class Composite(CompositeOp):
+    """A composite that holds its body: a user's, or any other once it has been expanded."""
 
     function: str
-    version: int
+    version: int = field()  # With no default.
     options: tuple[tuple[str, Any], ...]
     body: Graph
-    own_sizes = True
     region_fields = ("body",)
+    transparent = own_sizes = True
+
+    def __eq__(self, other: object) -> bool:
+        # By their text, the options 1, 1.0 and True differ, and NaN equals itself.
+        return type(self) is type(other) and self._key() == other._key()  # type: ignore[attr-defined]
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> tuple[object, ...]:
+        return self.function, self.version, repr(self.options), self.body
+
+    def sizes_at(self, operands: Sequence[TensorType]) -> dict[str, Size]:
+        """What each of the body's named sizes is, for these operands."""
+        declared = [type.shape for type in self.body.input_types]
+        return constraints.bind(declared, [type.shape for type in operands])
 
     def result_types(self, *operands: TensorType) -> Types:
         declared = self.body.input_types
         if [t.rank for t in declared] != [t.rank for t in operands]:
             check_arguments("the composite's body", self.body, operands)
-        sizes = constraints.bind([t.shape for t in declared], [t.shape for t in operands])
+        sizes = self.sizes_at(operands)
         expected = tuple(t.substitute(sizes) for t in declared)
         _check_types("the composite's body takes {}, and is given {}", expected, operands)
         return tuple(t.substitute(sizes) for t in self.body.output_types)

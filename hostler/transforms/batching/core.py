@@ -69,13 +69,17 @@ class Lanes:
         )
 
     def through(
-        self, equivalent: Callable[..., Sequence[Value]], operands: Sequence[Value], batched: Flags
+        self,
+        equivalent: Callable[..., Sequence[Value]],
+        operands: Sequence[Value],
+        batched: Flags,
+        wanted: Flags | None = None,
     ) -> list[Value]:
         """Batches an op as `equivalent`, a function of one lane's operands, would be batched."""
         types = [
             regions.row_type(x) if has else x.type for x, has in zip(operands, batched, strict=True)
         ]
-        return self.run(closed_graph(equivalent, types), operands, batched)
+        return self.run(closed_graph(equivalent, types), operands, batched, wanted)
 
     def in_turn(
         self, function: Callable[..., Sequence[Value]], operands: Sequence[Value], batched: Flags

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-
 from hostler.ir import ops
 from hostler.ir.builder import emit_all
 from hostler.ir.emit import prims
 from hostler.ir.graph import Value
 from hostler.transforms.batching.core import BATCHING, Lanes
-from hostler.transforms.batching.rules import Values, leading_axes_are_batch
-from hostler.transforms.decompose.linear import plain_linear
+from hostler.transforms.batching.rules import Values, leading_axes_are_batch, through_body
 from hostler.transforms.dependence import Flags
 
 BATCHING[ops.Exponential] = BATCHING[ops.Fold]
@@ -20,7 +17,7 @@ BATCHING[ops.CrossEntropy] = leading_axes_are_batch
 @BATCHING.rule(ops.Linear)
 def _linear(op: ops.Linear, lanes: Lanes, xs: Values, batched: Flags) -> Values:
     if any(batched[1:]):
-        return lanes.through(functools.partial(plain_linear, op), xs, batched)
+        return through_body(op, lanes, xs, batched)
     x = prims.matrix_transpose(xs[0]) if op.transpose_x else xs[0]
     return emit_all(op.replace(transpose_x=False), x, *xs[1:])
 

@@ -11,7 +11,8 @@ from hostler.ir.graph import Value
 from hostler.transforms import scatters
 from hostler.transforms.batching.core import BATCHING, Lanes
 from hostler.transforms.batching.vectorize import map_at_once, reduce_by_pairs, sort_by_network
-from hostler.transforms.dependence import Flags
+from hostler.transforms.decompose.core import decompose
+from hostler.transforms.dependence import VARIES, Flags
 
 Values = list[Value]
 
@@ -24,6 +25,13 @@ def shifted(axes: Sequence[int]) -> tuple[int, ...]:
 @BATCHING.rule(ops.Elementwise, ops.Bitcast, ops.RequireSize, ops.Cholesky, ops.Fft, ops.TopK)
 def leading_axes_are_batch(op: ops.Op, lanes: Lanes, xs: Values, batched: Flags) -> Values:
     return emit_all(op, *lanes.widen(xs, batched))
+
+
+@BATCHING.rule(ops.CompositeOp)
+def through_body(op: ops.CompositeOp, lanes: Lanes, xs: Values, batched: Flags) -> Values:
+    """The name goes: a kernel for it would take the lanes for one of its own axes."""
+    wanted = VARIES.outputs(op.regions[0], batched) if op.transparent else None
+    return lanes.through(lambda *lane: decompose(op, *lane), xs, batched, wanted)
 
 
 @BATCHING.rule(ops.Barrier)

@@ -1,7 +1,12 @@
 """The plain form of each `CompositeOp`, which any StableHLO consumer can run."""
 
-from hostler.transforms.decompose import attention, eig, factorizations, linear, selection, sharding
-from hostler.transforms.decompose.core import DECOMPOSITIONS, as_composite
+from hostler.transforms.decompose import attention, eig, factorizations, linear, selection
+from hostler.transforms.decompose.core import (
+    DECOMPOSITIONS,
+    as_composite,
+    inline_composites,
+    inline_reserved,
+)
 
 __all__ = [
     "DECOMPOSITIONS",
@@ -9,7 +14,8 @@ __all__ = [
     "attention",
     "eig",
     "factorizations",
+    "inline_composites",
+    "inline_reserved",
     "linear",
     "selection",
-    "sharding",
 ]

@@ -21,7 +21,7 @@ from hostler.ir.emit.matrices import (
 from hostler.ir.emit.ordering import sort_along
 from hostler.ir.emit.prims import absolute, conj, equal, get_row, select, set_row
 from hostler.ir.graph import Value
-from hostler.transforms.batching import Lanes
+from hostler.transforms.batching.core import Lanes
 from hostler.transforms.decompose.core import DECOMPOSITIONS
 
 Values = list[Value]

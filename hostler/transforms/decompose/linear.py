@@ -8,14 +8,10 @@ from hostler.ir.graph import Value
 from hostler.transforms.decompose.core import DECOMPOSITIONS
 
 
-def product_of(op: ops.Linear, x: Value) -> ops.DotGeneral:
-    summed = (0 if op.transpose_x else x.rank - 1,), (int(op.transpose_w),)
-    return ops.DotGeneral(summed, tf32=op.tf32)
-
-
 @DECOMPOSITIONS.rule(ops.Linear)
-def plain_linear(op: ops.Linear, x: Value, w: Value, b: Value | None = None) -> list[Value]:
+def _linear(op: ops.Linear, x: Value, w: Value, b: Value | None = None) -> list[Value]:
+    summed = (0 if op.transpose_x else x.rank - 1,), (int(op.transpose_w),)
     # The product is rounded to x's dtype: a wider one would double what a GPU writes.
-    y = emit(product_of(op, x), x, w)
+    y = emit(ops.DotGeneral(summed, tf32=op.tf32), x, w)
     y = y if b is None else y + b
     return [y if op.activation == "none" else emit(ops.ACTIVATIONS[op.activation], y)]

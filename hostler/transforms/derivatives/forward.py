@@ -6,10 +6,11 @@ import functools
 from collections.abc import Sequence
 
 from hostler.errors import TraceError
-from hostler.ir import dtypes
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import closed_graph, copy_node, emit, interpret
 from hostler.ir.graph import Graph, Node, Value
 from hostler.ir.table import Rule
+from hostler.transforms.decompose.core import decompose
 from hostler.transforms.dependence import HAS_DERIVATIVE, Flags, flagged, unflagged
 from hostler.transforms.derivatives import tables
 from hostler.transforms.derivatives.tables import Tangents, Values, accumulate, or_zeros, present
@@ -47,7 +48,11 @@ def forward_graph(graph: Graph, given: Flags, wanted: Flags) -> Graph:
 
 def equivalent_graph(node: Node) -> Graph | None:
     """The simpler graph that is differentiated in place of a node, if there is one."""
-    return graph_of_rule(tables.EQUIVALENTS.find(type(node.op)), node.op, node.operands)
+    op, op_class = node.op, type(node.op)
+    rule = tables.EQUIVALENTS.find(op_class)
+    if isinstance(op, ops.CompositeOp) and not any(t.find(op_class) for t in tables.ALL):
+        rule = decompose
+    return graph_of_rule(rule, op, node.operands)
 
 
 def tangent_rule(node: Node) -> Rule:

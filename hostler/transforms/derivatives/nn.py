@@ -1,4 +1,4 @@
-"""Derivatives of activations, the softmax family, linear layers and attention."""
+"""Derivatives of activations, the softmax family and attention."""
 
 from __future__ import annotations
 
@@ -11,19 +11,16 @@ from hostler.ir.builder import closed_graph, emit, emit_all
 from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Graph, Value
 from hostler.transforms.decompose.attention import attend, attend_backward
-from hostler.transforms.decompose.linear import product_of
 from hostler.transforms.dependence import Flags
 from hostler.transforms.derivatives.forward import push_forward
 from hostler.transforms.derivatives.reverse import linearize
 from hostler.transforms.derivatives.tables import (
-    BILINEAR,
     EQUIVALENTS,
     PARTIALS,
     PULLBACKS,
     TANGENTS,
     Tangents,
     Values,
-    accumulate,
     present,
 )
 from hostler.transforms.expand.activations import (
@@ -97,35 +94,6 @@ def _cross_entropy(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
     hit = prims.equal(prims.iota(p.shape, -1, labels.dtype), prims.spread(labels, p.shape, -1))
     slope = p - prims.convert(hit, p.dtype)
     return [prims.convert(prims.reduce_sum(slope * widened(ts[0]), -1), logits.dtype)]
-
-
-@EQUIVALENTS.rule(ops.Linear)
-def _activation_apart(op: ops.Linear, *operands: Value) -> Values | None:
-    """The activation's derivative reads its operand, which must then be a value of its own."""
-    if op.activation == "none":
-        return None
-    return [emit(ops.ACTIVATIONS[op.activation], emit(op.replace(activation="none"), *operands))]
-
-
-@TANGENTS.rule(ops.Linear)
-def _linear(op: ops.Linear, xs: Values, ys: Values, ts: Tangents) -> Tangents:
-    (x, w, *_), (dx, dw, *db) = xs, ts
-    product = product_of(op, x)
-    terms = [dx and emit(product, dx, w), dw and emit(product, x, dw)]
-    terms += [t and prims.broadcast_to(t, ys[0].shape) for t in db]
-    return [functools.reduce(accumulate, terms)]
-
-
-@PULLBACKS.rule(ops.Linear)
-def _linear_back(op: ops.Linear, xs: Values, ys: Values, cts: Values, wanted: Flags) -> Tangents:
-    (ct,), product = cts, product_of(op, xs[0])
-
-    def cotangent(index: int) -> Value:
-        if index == 2:
-            return prims.reduce_sum(ct, range(ct.rank - 1))
-        return BILINEAR[ops.DotGeneral](product, ct, xs[:2], index)
-
-    return [cotangent(index) if want else None for index, want in enumerate(wanted)]
 
 
 def _plain_attention(op: ops.Attention, xs: Values) -> Graph:

@@ -35,6 +35,9 @@ FORWARD = RuleTable()
 # (op, operands, which want a cotangent, which results will get one) -> (results, pullback).
 REVERSE = RuleTable()
 
+# A composite with a row in none of these is differentiated through its body.
+ALL = (LINEAR, BILINEAR, EQUIVALENTS, TANGENTS, FORWARD)
+
 
 def or_zeros(tangents: Sequence[Value | None], like: Sequence[Value]) -> Values:
     return [t or prims.zeros(x.type) for t, x in zip(tangents, like, strict=True)]

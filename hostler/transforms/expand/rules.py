@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hostler.ir import dims, dtypes, ops
+from hostler.ir import dims, dtypes, ops, symbolic
 from hostler.ir.builder import emit, emit_all, inline
 from hostler.ir.dims import Shape
 from hostler.ir.emit import matrices, prims, regions
@@ -46,6 +46,16 @@ def _body_alone(op: ops.Wrapper, *operands: Value) -> Values:
 def _composite(op: ops.CompositeOp, *operands: Value) -> Values:
     composite = as_composite(op, tuple(regions.types_of(operands)))
     return emit_all(composite, *operands)
+
+
+@EXPANSIONS.rule(ops.Composite)
+def _fixed_sizes(op: ops.Composite, *operands: Value) -> Values | None:
+    """StableHLO wants a size that is fixed in the operands to be fixed in the body too."""
+    sizes = op.sizes_at(regions.types_of(operands))
+    fixed = {name: size for name, size in sizes.items() if isinstance(size, int)}
+    if not fixed:
+        return None
+    return emit_all(op.replace(body=symbolic.with_sizes(op.body, fixed)), *operands)
 
 
 @EXPANSIONS.rule(ops.LuSolve)
