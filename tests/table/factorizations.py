@@ -31,7 +31,13 @@ def _svd(xp, a):
 
 def _eig(xp, a):
     w, v = xp.linalg.eig(a)
-    return xp.sum(w * w * w, axis=-1), (xp.abs(v) ** 2 @ xp.abs(w)[..., None])
+    return xp.sum(xp.linalg.eigvals(a) ** 3, axis=-1), (xp.abs(v) ** 2 @ xp.abs(w)[..., None])
+
+
+def _cofactors(xp, a):
+    if xp is np:
+        return np.linalg.det(a)[..., None, None] * np.linalg.matrix_transpose(np.linalg.inv(a))
+    return hl.vjp(hl.linalg.det, a)[1](hl.ones(a.shape[:-2], a.dtype))[0]
 
 
 def _case(name, formula, *args):
@@ -48,6 +54,7 @@ def _case(name, formula, *args):
 CASES = [
     _case("solve", lambda xp, a, b: xp.linalg.solve(a, b), SQUARE, Arg("3,2")),
     _case("det", lambda xp, a: xp.linalg.det(a), SQUARE),
+    _case("cofactors", _cofactors, SQUARE),
     _case("slogdet", lambda xp, a: tuple(xp.linalg.slogdet(a)), SQUARE),
     _case("qr_tall", lambda xp, a: tuple(xp.linalg.qr(a)), TALL),
     _case("qr_wide", lambda xp, a: tuple(xp.linalg.qr(a)), WIDE),

@@ -46,7 +46,8 @@ def narrowed(x: Value, dtype: DType) -> Value:
 
 
 def _hermitian(a: Value) -> Value:
-    return (a + prims.adjoint(a)) * 0.5
+    # The sum of two large elements would overflow.
+    return a + (prims.adjoint(a) - a) * 0.5
 
 
 def _from_triangle(x: Any, name: str, uplo: str) -> tuple[Value, DType]:
@@ -83,7 +84,10 @@ def qr(x: ArrayLike, /, mode: str = "reduced") -> Any:
     """(Q, R), with Q square in mode "complete"; or R alone in mode "r"."""
     a, dtype = as_matrices(x, "qr")
     ops.Qr().check_choice("mode", mode, ("reduced", "complete", "r"))
-    q, r = (narrowed(y, dtype) for y in emit_all(ops.Qr(mode == "complete"), a))
+    # Reflections overflow on columns whose length is near the largest float.
+    scale = matrices.like(matrices.exact_scale(a, -2), a)
+    q, r = emit_all(ops.Qr(mode == "complete"), a / scale)
+    q, r = narrowed(q, dtype), narrowed(r * scale, dtype)
     return r if mode == "r" else QRResult(q, r)
 
 
@@ -110,7 +114,7 @@ def eigvalsh(x: ArrayLike, /, UPLO: str = "L") -> Value:
 @operation("x")
 def eig(x: ArrayLike, /) -> EigResult:
     """The complex eigenvalues, in no fixed order, and unit eigenvectors of square matrices."""
-    w, v = emit_all(ops.Eig(), promote(as_matrices(x, "eig", square=True)[0], 1j)[0])
+    w, v = emit_all(ops.Eig(), as_matrices(x, "eig", square=True)[0])
     return EigResult(
         w, v * _fixed_phase(v) / matrices.like(matrices.length(v, -2), v) if v.shape[-1] != 0 else v
     )
@@ -119,7 +123,7 @@ def eig(x: ArrayLike, /) -> EigResult:
 @operation("x")
 def eigvals(x: ArrayLike, /) -> Value:
     """The complex eigenvalues of square matrices, in no fixed order."""
-    return emit_all(ops.Eig(), promote(as_matrices(x, "eigvals", square=True)[0], 1j)[0])[0]
+    return emit(ops.Eigvals(), as_matrices(x, "eigvals", square=True)[0])
 
 
 def singular_triple(a: Value, full: bool = False) -> tuple[Value, Value, Value]:

@@ -107,7 +107,7 @@ def inv(x: ArrayLike, /) -> Value:
 
 @operation("x")
 def det(x: ArrayLike, /) -> Value:
-    """The determinant. Its gradient, the cofactors, is right for singular matrices too."""
+    """The determinant. Its derivatives of every order are right for singular matrices too."""
     a, dtype = as_matrices(x, "det", square=True)
     return narrowed(emit(ops.LuDeterminant(), a, *_factors(a)), dtype)
 
@@ -150,12 +150,12 @@ def significant(s: Value, a: Value, dtype: DType, rtol: Any) -> Value:
     return s > tolerance * prims.reduce_max(s, -1, keepdims=True)
 
 
-def _truncated(a: Value, dtype: DType, rtol: Any) -> tuple[Value, Value, Value]:
-    """V S⁺ and Uᴴ, with no derivative, and which singular values they keep."""
+def _truncated(a: Value, dtype: DType, rtol: Any) -> tuple[Value, Value, Value, Value]:
+    """V, S as a column and Uᴴ, with no derivative, and which singular values they keep."""
     u, s, v = singular_triple(prims.stop_gradient(a))
     kept = significant(s, a, dtype, rtol)
-    inverse = prims.select(kept | prims.is_nan(s), 1 / s, 0)
-    return v * matrices.like(inverse, v)[..., None, :], prims.adjoint(u), kept
+    column = matrices.like(prims.select(kept | prims.is_nan(s), s, 1), v)[..., None]
+    return v, column, prims.adjoint(u) * matrices.like(kept, u)[..., None], kept
 
 
 @operation("x", "rcond", "rtol")
@@ -166,8 +166,8 @@ def pinv(
     a, dtype = as_matrices(x, "pinv")
     if rcond is not None and rtol is not None:
         raise ArgumentError("pinv takes rcond or rtol, and not both")
-    left, right, _ = _truncated(a, dtype, rtol if rcond is None else rcond)
-    return narrowed(emit(ops.PseudoInverse(), a, left @ right), dtype)
+    left, s, right, _ = _truncated(a, dtype, rtol if rcond is None else rcond)
+    return narrowed(emit(ops.PseudoInverse(), a, left @ (right / s)), dtype)
 
 
 @operation("a", "b", "rcond")
@@ -175,11 +175,11 @@ def lstsq(a: ArrayLike, b: ArrayLike, /, rcond: ArrayLike | None = None) -> Lsts
     """The shortest x that minimizes `|a @ x - b|`; the squared residuals; a's rank; its S."""
     system = _System("lstsq", a, b, square=False)
     matrix, sides = system.batched(system.a), system.b
-    left, right, kept = _truncated(system.a, system.dtype, rcond)
+    left, s, right, kept = _truncated(system.a, system.dtype, rcond)
     left, right = system.batched(left), system.batched(right)
     # The factors, applied in turn, give the better value. The pseudo-inverse gives its derivative.
-    smooth = emit(ops.PseudoInverse(), matrix, left @ right) @ sides
-    x = left @ (right @ prims.stop_gradient(sides)) + (smooth - prims.stop_gradient(smooth))
+    smooth = emit(ops.PseudoInverse(), matrix, left @ (right / s)) @ sides
+    x = left @ (right @ prims.stop_gradient(sides) / s) + (smooth - prims.stop_gradient(smooth))
     residuals = prims.reduce_sum(matrices.squared_magnitude(matrix @ x - sides), -2)
     rank = prims.reduce_sum(prims.convert(kept, dtypes.int32), -1)
     reals = (narrowed(y, system.dtype) for y in (residuals, singular_values(system.a)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import ml_dtypes
 
 from hostler.ir import dtypes, ops
@@ -64,3 +66,20 @@ def solve_with_lu(lu: Value, order: Value, b: Value, transpose: bool) -> Value:
     rows = emit(lower, lu, emit(upper, lu, b))
     batch = [prims.iota(order.shape, axis) for axis in range(order.rank - 1)]
     return prims.put(prims.zeros(b.type), range(order.rank), [*batch, order], rows, unique=True)
+
+
+def power_of_two(x: Value) -> Value:
+    """The largest power of two up to a normal float's magnitude. Scaling by it rounds nothing."""
+    info, bits = ml_dtypes.finfo(x.dtype), dtypes.integer_of_width(x.dtype, signed=True)
+    return prims.bitcast(prims.bitcast(x, bits) & (2**info.nexp - 1 << info.nmant), x.dtype)
+
+
+def exact_scale(x: Value, axes: int) -> Value:
+    """`largest_magnitude` as a power of two."""
+    tiny = float(ml_dtypes.finfo(x.dtype).tiny)
+    return prims.maximum(power_of_two(largest_magnitude(x, axes)), tiny)
+
+
+def exponent(x: Value) -> Value:
+    """The logarithm of `power_of_two(x)` to base 2, a whole number in x's dtype."""
+    return emit(ops.Round(), prims.log(power_of_two(x)) * math.log2(math.e))

@@ -57,12 +57,21 @@ class Eigh(Factorization):
 
 
 class Eig(Factorization):
-    """The eigenvalues and right eigenvectors, of any length, of complex matrices."""
+    """The complex eigenvalues and right eigenvectors, of any length, of square matrices."""
 
     def result_types(self, a: TensorType) -> Types:
         check_square(self, a)
-        self.check_dtype(a, dtypes.COMPLEX)
-        return a.with_shape(a.shape[:-1]), a
+        self.check_dtype(a, FACTORABLE)
+        double = dtypes.real_part(a.dtype) == dtypes.float64
+        vectors = a.with_dtype(dtypes.complex128 if double else dtypes.complex64)
+        return vectors.with_shape(a.shape[:-1]), vectors
+
+
+class Eigvals(Factorization):
+    """The eigenvalues of `Eig`, without the work of finding its vectors."""
+
+    def result_types(self, a: TensorType) -> Types:
+        return Eig().result_types(a)[:1]
 
 
 @attributed
@@ -119,6 +128,20 @@ class LuDeterminant(FromFactors):
         if factors != Lu().result_types(a):
             raise ShapeError(f"{self.name} needs the results of lu for {a}")
         return (a.with_shape(a.shape[:-2]),)
+
+
+class Cofactors(FromFactors):
+    """The gradient of the first operand's determinant, differentiated along each other operand.
+
+    It is linear in each of those directions and symmetric in them, so its derivatives of any order
+    are this op again.
+    """
+
+    def result_types(self, a: TensorType, *directions: TensorType) -> Types:
+        Lu().result_types(a)
+        self.check_same_dtype(a, *directions)
+        self.check_same_shape(a, *directions)
+        return (a,)
 
 
 class PseudoInverse(FromFactors):

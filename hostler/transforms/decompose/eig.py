@@ -1,4 +1,4 @@
-"""The eigenvectors of a general matrix: Hessenberg form, shifted QR steps, back substitution."""
+"""The eigenvectors of a general matrix: balancing, Hessenberg form, QR steps, back substitution."""
 
 from __future__ import annotations
 
@@ -6,12 +6,52 @@ import math
 
 from hostler.ir import dims, dtypes, ops
 from hostler.ir.emit import prims, regions
-from hostler.ir.emit.matrices import diagonal, epsilon, largest_magnitude, length, like
+from hostler.ir.emit.matrices import (
+    diagonal,
+    epsilon,
+    exponent,
+    largest_magnitude,
+    length,
+    like,
+    power_of_two,
+)
 from hostler.ir.emit.prims import absolute, conj, equal, get_row, select
 from hostler.ir.graph import Value
 from hostler.transforms.decompose.factorizations import Values, for_each_matrix, reflect, reflector
 
 _MOST_STEPS_PER_VALUE = 60
+_MOST_SWEEPS = 100
+
+
+def _balanced(a: Value) -> Values:
+    """D⁻¹ a D, where each row is about as large as its column, and the diagonal of log₂ D.
+
+    QR steps make errors in proportion to the largest element, which this shrinks (Osborne, 1960).
+    """
+    index, magnitudes = prims.iota(a.shape[:1], 0), absolute(a)
+    # A row or a column of zeros lets its partner shrink, down to the smallest element.
+    least = prims.reduce_min(select(magnitudes > 0, magnitudes, largest_magnitude(a, [0, 1])))
+
+    def even_out(k: Value, moved: Value, a: Value, logs: Value) -> Values:
+        row, column = (prims.reduce_max(absolute(get_row(a, k, axis))) for axis in range(2))
+        row, column = (prims.sqrt(select(x > 0, x, least)) for x in (row, column))
+        step = power_of_two(
+            prims.minimum(prims.maximum(row, column) / prims.minimum(row, column), 2.0**60)
+        )
+        factor = select(row > column, step, 1 / step)
+        up, down = (like(select(equal(index, k), x, 1), a) for x in (factor, 1 / factor))
+        a = select(equal(index[:, None], index), a, a * up * down[:, None])
+        return [moved | (step > 1), a, logs + exponent(prims.real(up))]
+
+    def sweep(count: Value, moved: Value, *state: Value) -> Values:
+        still = prims.zeros(moved.type)
+        return [count + 1, *regions.for_loop(0, a.shape[0], even_out, [still, *state])]
+
+    logs = prims.full(a.shape[:1], 0, least.dtype)
+    start = [prims.constant(0, dtypes.int32), prims.constant(True, dtypes.bool_), a, logs]
+    return regions.while_loop(
+        lambda count, moved, *_: moved & (count < _MOST_SWEEPS), sweep, start
+    )[2:]
 
 
 def _hessenberg(a: Value) -> Values:
@@ -32,10 +72,13 @@ def _hessenberg(a: Value) -> Values:
     return [prims.triangle(h, lower=False, offset=-1), z]
 
 
-def _active_block(h: Value) -> Values:
+def _active_block(count: Value, h: Value) -> Values:
     """The first and last row of the lowest block whose subdiagonal is not yet negligible."""
     index, sizes = prims.iota([h.shape[0] - 1], 0) + 1, absolute(diagonal(h))
-    floor = epsilon(h) * prims.maximum(sizes[1:] + sizes[:-1], 0.25)
+    # Small beside its neighbours, which keeps small eigenvalues. If that is slow, small beside 1.
+    late = count > _MOST_STEPS_PER_VALUE // 2 * h.shape[0]
+    least = select(late, prims.constant(0.25, sizes.dtype), epsilon(h) ** 2)
+    floor = epsilon(h) * prims.maximum(sizes[1:] + sizes[:-1], least)
     coupled = absolute(diagonal(h[1:, :-1])) > floor
     last = prims.reduce_max(select(coupled, index, 0))
     return [prims.reduce_max(select(~coupled & (index < last), index, 0)), last]
@@ -43,11 +86,13 @@ def _active_block(h: Value) -> Values:
 
 def _shift(count: Value, corner: Value) -> Value:
     """The corner's eigenvalue nearer its last element. Every tenth is off, to break cycles."""
+    scale = like(largest_magnitude(corner, [0, 1]), corner)
+    corner = corner / scale
     half, product = (corner[0, 0] - corner[1, 1]) / 2, corner[0, 1] * corner[1, 0]
     root = prims.sqrt(half * half + product)
     far = select(absolute(half + root) > absolute(half - root), half + root, half - root)
     nearer = corner[1, 1] - select(equal(far, 0), 0, product / far)
-    return select(
+    return scale[0, 0] * select(
         equal(prims.rem(count, 10), 9),
         nearer + like(absolute(corner[1, 0]), far) * (0.6 + 0.4j),
         nearer,
@@ -75,17 +120,18 @@ def _qr_step(count: Value, first: Value, last: Value, h: Value, z: Value) -> Val
 
     h, z = regions.for_loop(first, last, chase, [h, z])
     h = prims.triangle(h, lower=False, offset=-1)
-    return [count + 1, *_active_block(h), h, z]
+    return [count + 1, *_active_block(count, h), h, z]
 
 
 def _triangular_eigenvectors(t: Value) -> Value:
     size, eigenvalues = t.shape[0], diagonal(t)
     index = prims.iota([size], 0)
+    floor = epsilon(t) * prims.maximum(absolute(eigenvalues), epsilon(t) ** 2)
 
     def substitute(step: Value, x: Value) -> Values:
         i = (size - 1) - step
         gaps = eigenvalues - get_row(eigenvalues, i)
-        gaps = select(absolute(gaps) < epsilon(t), epsilon(t), gaps)
+        gaps = select(absolute(gaps) < floor, like(floor, gaps), gaps)
         row = select(index > i, (get_row(t, i)[None] @ x)[0] / gaps, get_row(x, i))
         x = prims.set_row(x, i, row)
         return [x / like(largest_magnitude(x, 0), x)]
@@ -93,16 +139,25 @@ def _triangular_eigenvectors(t: Value) -> Value:
     return regions.for_loop(0, size, substitute, [prims.eye(size, size, t.dtype)])[0]
 
 
-@for_each_matrix(ops.Eig)
+@for_each_matrix(ops.Eig, ops.Eigvals)
 def _eig(op: ops.Op, a: Value) -> Values:
-    if a.shape[0] == 1:
-        return [a[0], prims.full_like(a, 1)]
-    scale = like(largest_magnitude(a, [0, 1]), a)
+    size, types = a.shape[0], op.result_types(a.type)
+    # A step needs two rows. A row and a column of zeros add an eigenvalue that stays last.
+    extra = dims.max_size(2 - size, 0)
+    a, logs = _balanced(prims.pad(prims.convert(a, types[0].dtype), (0, 0), (extra, extra)))
+    scale, zero = like(largest_magnitude(a, [0, 1]), a), prims.constant(0, dtypes.int32)
     h, z = _hessenberg(a / scale)
     _, _, last, t, z = regions.while_loop(
-        lambda count, _, last, *__: (last > 0) & (count < _MOST_STEPS_PER_VALUE * a.shape[0]),
+        lambda count, _, last, *__: (last > 0) & (count < _MOST_STEPS_PER_VALUE * size),
         _qr_step,
-        [prims.constant(0, dtypes.int32), *_active_block(h), h, z],
+        [zero, *_active_block(zero, h), h, z],
     )
-    eigenvalues = select(equal(last, 0), diagonal(t) * scale[0], math.nan)
-    return [eigenvalues, z @ _triangular_eigenvectors(prims.triangle(t, lower=False))]
+    eigenvalues = select(equal(last, 0), diagonal(t) * scale[0], math.nan)[:size]
+    if len(types) == 1:
+        return [eigenvalues]
+    vectors = z @ _triangular_eigenvectors(prims.triangle(t, lower=False))
+    # D may span more than the dtype does, so each vector gets the part of it that it needs.
+    used = prims.not_equal(vectors, 0)
+    top = prims.reduce_max(select(used, logs[:, None] + exponent(absolute(vectors)), -math.inf), 0)
+    factors = prims.power(2, select(used, logs[:, None] - top, 0))
+    return [eigenvalues, (vectors * like(factors, vectors))[:size, :size]]

@@ -29,7 +29,7 @@ Values = list[Value]
 _MOST_SWEEPS = 40
 
 
-def for_each_matrix(op_class: type[ops.Op]) -> Callable[[Callable[..., Values]], None]:
+def for_each_matrix(*op_classes: type[ops.Op]) -> Callable[[Callable[..., Values]], None]:
     """Enters a decomposition that is written for one matrix with at least one element."""
 
     def enter(of_one: Callable[..., Values]) -> None:
@@ -50,7 +50,7 @@ def for_each_matrix(op_class: type[ops.Op]) -> Callable[[Callable[..., Values]],
             results = Lanes(stack.shape[0]).run(graph, [stack], [True])
             return [prims.reshape(y, type.shape) for y, type in zip(results, types, strict=True)]
 
-        DECOMPOSITIONS[op_class] = decompose
+        DECOMPOSITIONS.update(dict.fromkeys(op_classes, decompose))
 
     return enter
 

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from hostler.ir import dtypes, ops
+import functools
+
+from hostler.ir import ops
 from hostler.ir.builder import emit, emit_all
 from hostler.ir.emit import prims
-from hostler.ir.emit.matrices import (
-    diagonal,
-    epsilon,
-    identity_like,
-    largest_magnitude,
-    like,
-    take_rows,
-)
+from hostler.ir.emit.matrices import diagonal, identity_like, like, take_rows
 from hostler.ir.emit.prims import adjoint, select, triangle
 from hostler.ir.graph import Value
 from hostler.transforms.dependence import Flags
-from hostler.transforms.derivatives.tables import PULLBACKS, TANGENTS, Tangents, Values
+from hostler.transforms.derivatives.tables import (
+    EQUIVALENTS,
+    PULLBACKS,
+    TANGENTS,
+    Tangents,
+    Values,
+    accumulate,
+)
 
 _RIGHT_UPPER = ops.TriangularSolve(lower=False, left=False)
 
@@ -80,8 +82,11 @@ def _eigh(op: ops.Eigh, xs: Values, ys: Values, ts: Values) -> Tangents:
 def _eig(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
     w, v = ys
     lu, order, _ = emit_all(ops.Lu(), prims.stop_gradient(v))
-    inner = emit(ops.LuSolve(), v, lu, order, ts[0] @ v)
+    inner = emit(ops.LuSolve(), v, lu, order, like(ts[0], v) @ v)
     return [diagonal(inner), v @ (_inverse_gaps(w) * inner)]
+
+
+EQUIVALENTS[ops.Eigvals] = lambda op, a: emit_all(ops.Eig(), a)[:1]
 
 
 @TANGENTS.rule(ops.Svd)
@@ -122,13 +127,23 @@ def _solve_back(op: ops.LuSolve, xs: Values, ys: Values, cts: Values, wanted: Fl
 
 @TANGENTS.rule(ops.LuDeterminant)
 def _determinant(op: ops.Op, xs: Values, ys: Values, ts: Values) -> Tangents:
-    """The cofactors are det(a) a⁻ᵀ. They are continuous, so a zero pivot may be taken as tiny."""
-    a, lu, order, odd = xs
-    tiny = like(epsilon(lu) * largest_magnitude(lu, [-2, -1]), lu)
-    lu = select(prims.eye(a.shape[-2], a.shape[-1], dtypes.bool_) & prims.equal(lu, 0), tiny, lu)
-    inverse = emit(ops.LuSolve(transpose=True), a, lu, order, identity_like(a))
-    cofactors = emit(op, a, lu, order, odd)[..., None, None] * inverse
-    return [prims.reduce_sum(cofactors * ts[0], [-2, -1])]
+    return [prims.reduce_sum(emit(ops.Cofactors(), xs[0]) * ts[0], [-2, -1])]
+
+
+def _cofactors_along(xs: Values, index: int, change: Value) -> Value:
+    """A change of the matrix is one more direction. A change of a direction takes its place."""
+    return emit(ops.Cofactors(), *(prims.replaced(xs, index, change) if index else [*xs, change]))
+
+
+@TANGENTS.rule(ops.Cofactors)
+def _cofactors(op: ops.Op, xs: Values, ys: Values, ts: Tangents) -> Tangents:
+    terms = [t and _cofactors_along(xs, index, t) for index, t in enumerate(ts)]
+    return [functools.reduce(accumulate, terms)]
+
+
+@PULLBACKS.rule(ops.Cofactors)
+def _cofactors_back(op: ops.Op, xs: Values, ys: Values, cts: Values, wanted: Flags) -> Tangents:
+    return [_cofactors_along(xs, i, cts[0]) if want else None for i, want in enumerate(wanted)]
 
 
 @TANGENTS.rule(ops.PseudoInverse)

@@ -13,14 +13,14 @@ from hostler.ir.table import RuleTable
 from hostler.transforms import scatters
 from hostler.transforms.batching import vectorize
 from hostler.transforms.decompose import as_composite
-from hostler.transforms.expand import activations, windows
+from hostler.transforms.expand import activations, determinants, windows
 from hostler.transforms.rewrite import graph_of_rule, rewrite
 
 Values = list[Value]
 
 # (op, *operands) -> the list of results, or None where this use of the op needs no expansion.
 # What a rule builds is expanded in turn.
-EXPANSIONS = RuleTable(activations.FORMULAS | windows.FORMULAS)
+EXPANSIONS = RuleTable(activations.FORMULAS | determinants.FORMULAS | windows.FORMULAS)
 
 
 def expand(graph: Graph) -> Graph:
@@ -61,12 +61,6 @@ def _fixed_sizes(op: ops.Composite, *operands: Value) -> Values | None:
 @EXPANSIONS.rule(ops.LuSolve)
 def _lu_solve(op: ops.LuSolve, a: Value, lu: Value, order: Value, b: Value) -> Values:
     return [matrices.solve_with_lu(lu, order, b, op.transpose)]
-
-
-@EXPANSIONS.rule(ops.LuDeterminant)
-def _lu_determinant(op: ops.Op, a: Value, lu: Value, order: Value, odd: Value) -> Values:
-    product = prims.reduce_prod(matrices.diagonal(lu), -1)
-    return [prims.select(odd, -product, product)]
 
 
 EXPANSIONS[ops.PseudoInverse] = lambda op, a, inverse: [inverse]
