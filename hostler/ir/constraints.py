@@ -132,9 +132,11 @@ def bind_checked(
         if not fits(low_side, high_side):
             found = sources(small, large)
             subject = has(found[0].argument, found[0].axis) if found else "no arguments fit"
+            need = f"{small} <= {large}: {low_side} is more than {high_side}"
+            if small * small == 4 * large and isinstance(small, dims.Dim):
+                need = f"{small // 2} != 1"
             raise ShapeError(
-                f"{subject}, and the program needs {small} <= {large}: "
-                f"{low_side} is more than {high_side}",
+                f"{subject}, and the program needs {need}",
                 *explain(found[1:]),
                 *([f"it is needed by {reason}"] if reason else []),
             )

@@ -5,11 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import numbers
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from hostler.errors import ShapeError
 
@@ -62,7 +66,7 @@ def _on_sizes(method: Callable[[Dim, Size], Any]) -> Callable[[Dim, Any], Any]:
             return method(self, other)
         if hasattr(other, "__index__") and not hasattr(other, "__len__"):
             return method(self, operator.index(other))
-        if isinstance(other, float):
+        if isinstance(other, numbers.Number):
             self.__index__()
         return NotImplemented
 
@@ -74,7 +78,7 @@ _float_arithmetic: ContextVar[Callable[..., Any] | None] = ContextVar("floats", 
 
 @contextlib.contextmanager
 def as_traced_floats(compute: Callable[[str, Any, Any], Any]) -> Iterator[None]:
-    """In the block, `compute(name, left, right)` gives an operator's result if that is a float."""
+    """In the block, `compute(name, left, right)` gives an operator's result if that is no size."""
     token = _float_arithmetic.set(compute)
     try:
         yield
@@ -85,13 +89,13 @@ def as_traced_floats(compute: Callable[[str, Any, Any], Any]) -> Iterator[None]:
 def _arithmetic(
     name: str, on_sizes: Callable[..., Size] | None, reflected: bool = False
 ) -> Callable[[Dim, Any], Any]:
-    """With a float, `/` or a negative power, a size is a Python int: `x.sum() * (1 / n)` works."""
-    exact = _on_sizes(on_sizes or (lambda self, other: NotImplemented))
+    """With a float, in `/` or as an exponent, a size is a traced Python int: `1 / n` works."""
+    exact = _on_sizes(on_sizes or (lambda self, other: self.__index__()))
 
     def method(self: Dim, other: Any) -> Any:
         divides = name == "div" and isinstance(other, int | Dim)
-        inverts = name == "pow" and not reflected and type(other) is int and other < 0
-        if (type(other) is float or divides or inverts) and (compute := _float_arithmetic.get()):
+        raises = name == "pow" and type(other) is int and (reflected or other < 0)
+        if (type(other) is float or divides or raises) and (compute := _float_arithmetic.get()):
             return compute(name, *((other, self) if reflected else (self, other)))
         return exact(self, other)
 
@@ -139,21 +143,42 @@ class Dim:
     __lt__ = _on_sizes(lambda self, other: _decide(other - self - 1, f"{self} < {other}"))
     __ge__ = _on_sizes(lambda self, other: _decide(self - other, f"{self} >= {other}"))
     __gt__ = _on_sizes(lambda self, other: _decide(self - other - 1, f"{self} > {other}"))
+    __divmod__ = _on_sizes(lambda self, other: (self // other, self % other))
+    __lshift__ = _on_sizes(lambda self, other: self * (1 << operator.index(other)))
+    __rshift__ = _on_sizes(lambda self, other: self // (1 << operator.index(other)))
+    __rlshift__ = _on_sizes(lambda self, other: other * 2**self)
 
     def __neg__(self) -> Size:
         return self * -1
 
+    def __abs__(self) -> Size:
+        return max_size(self, -self)
+
     def __eq__(self, other: object) -> bool:
         if self is other:
             return True
+        if _caller() == "hostler":
+            return False if isinstance(other, Dim | int) else NotImplemented
+        if isinstance(other, np.ndarray | np.generic):
+            other = other.item() if other.ndim == 0 else self.__index__()
         if not isinstance(other, Dim | int):
-            return NotImplemented
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        if not caller.startswith("hostler.") and may_be_zero(self - other):
+            if not isinstance(other, numbers.Number):
+                return NotImplemented
+            number = complex(other)  # type: ignore[call-overload]
+            if number.imag or not number.real.is_integer():
+                return False
+            other = int(number.real)
+        if may_be_zero(self - other):
             raise ShapeError(f"cannot decide whether {self} == {other}", _BOUNDS_HINT)
         return False
 
     def __hash__(self) -> int:
+        if (caller := _caller()) != "hostler" and caller not in sys.stdlib_module_names:
+            warnings.warn(
+                f"in a set or a dict, the symbolic size {self} matches no int, whatever its value "
+                "at the call: compare it with ==, or use str(size) as the key",
+                stacklevel=2,
+            )
         return id(self) >> 4
 
     def __bool__(self) -> bool:
@@ -178,6 +203,11 @@ class Dim:
                 factors.insert(0, str(abs(coefficient)))
             text += ("-" if coefficient < 0 else "+") + "*".join(factors)
         return text.removeprefix("+")
+
+
+def _caller() -> str:
+    """The package whose code uses the operator that calls this."""
+    return str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0]
 
 
 Size: TypeAlias = int | Dim
@@ -307,7 +337,17 @@ def max_size(a: Size, b: Size) -> Size:
         return b
     if terms_of(a - b)[0][1] < 0:
         a, b = b, a
-    return b + from_atom(Positive(a - b))
+    return b + _positive(a - b)
+
+
+def _positive(size: Size) -> Size:
+    """`max(size, 0)`, with no maximum inside it where the outer one does its work."""
+    for monomial, coefficient in terms_of(size):
+        if len(monomial) == 1 and isinstance(atom := monomial[0], Positive) and coefficient > 0:
+            rest = size - coefficient * from_atom(atom)
+            if upper_bound(rest) <= 0:
+                return max_size(rest + coefficient * atom.size, 0)
+    return from_atom(Positive(size))
 
 
 def min_size(a: Size, b: Size) -> Size:

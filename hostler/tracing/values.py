@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import reprlib
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import numpy as np
 
 from hostler.errors import DTypeError, IndexingError, ShapeError
 from hostler.ir import dtypes, ops, promotion
-from hostler.ir.builder import Captured, current
+from hostler.ir.builder import Captured, current, emit
 from hostler.ir.dims import Dim, Shape
 from hostler.ir.dtypes import DType
 from hostler.ir.emit import prims
@@ -93,7 +94,13 @@ def _scalar_value(x: Any, dtype: DType) -> Value:
         dtypes.INEXACT if type(x) is float else dtypes.COMPLEX
     ):
         return prims.convert(prims.constant(x, np.dtype(type(x))), dtype)
-    return prims.constant(x, dtype)
+    value = prims.constant(x, dtype)
+    # An axis fits in 32 bits, but a product of axes need not.
+    if isinstance(x, Dim) and dtype in dtypes.INTEGER and dtype.itemsize < 8:
+        low, high = dtypes.finite_range(dtype)
+        if dtype.itemsize < 4 or len(x.terms[0][0]) > 1:
+            value = emit(ops.RequireSize(x, high), emit(ops.RequireSize(low, x), value))
+    return value
 
 
 def _list_value(x: list[Any] | tuple[Any, ...], dtype: DType | None) -> Value:
@@ -150,7 +157,12 @@ def to_traced(x: Any) -> Array:
 
 
 def float_of_sizes(op_name: str, left: Any, right: Any) -> WeakScalar:
-    """Arithmetic on symbolic sizes and Python numbers, as Python's floats would do it."""
+    """Arithmetic on symbolic sizes and Python numbers, as Python would do it."""
+    if op_name == "pow" and type(left) is int:
+        # It has no more room than the int32 that it usually becomes.
+        most = int(math.log(2**31 - 1, abs(left))) if abs(left) > 1 else right
+        power = emit(ops.RequireSize(0, right), prims.constant(right, dtypes.int64))
+        return WeakScalar(prims.power(left, emit(ops.RequireSize(right, most), power)))
     operands = (prims.constant(x, dtypes.float64) for x in (left, right))
     return WeakScalar(prims.binary(ops.OPS[op_name](), *operands))
 

@@ -44,6 +44,7 @@ def as_int(formula, values):
 
 @seeded
 @given(formulas, values)
+@pytest.mark.filterwarnings("ignore:in a set or a dict")
 def test_a_size_has_the_value_of_its_formula_and_lies_within_its_bounds(formula, values):
     size, expected = as_size(formula), as_int(formula, values)
     assert dims.substitute(size, values) == as_int(size, values) == expected

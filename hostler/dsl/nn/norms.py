@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hostler.dsl.nn.arguments import check_shape, floats, to_fraction, to_number
+from hostler.dsl.numpy.arguments import require_not_one
 from hostler.errors import ShapeError
 from hostler.ir import dims, dtypes, ops
 from hostler.ir.emit import prims
@@ -140,7 +141,7 @@ def batch_norm(
     if count == 1:
         raise ShapeError(f"training batch_norm needs more than 1 value per channel in {value.type}")
     rate = to_fraction(momentum, "the 'momentum' of batch_norm")
-    y, own_mean, own_variance = _standardized(wide, others, eps)
+    y, own_mean, own_variance = _standardized(require_not_one(wide, count), others, eps)
     listed = ((mean, centre, own_mean), (variance, spread, own_variance * count / (count - 1)))
     moved = [
         prims.convert((1 - rate) * old + rate * prims.stop_gradient(new), floats(name, x)[0].dtype)

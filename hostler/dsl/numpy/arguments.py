@@ -100,6 +100,11 @@ def require(x: Value, small: Size, large: Size) -> Value:
     return x if dims.always_at_most(small, large) else emit(ops.RequireSize(small, large), x)
 
 
+def require_not_one(x: Value, size: Size) -> Value:
+    """x, in a program that each call checks for `size != 1`. That is `2 * size <= size**2`."""
+    return require(x, 2 * size, size * size) if dims.may_be_zero(size - 1) else x
+
+
 def check_choice(value: Any, choices: Sequence[Any], role: str) -> None:
     if not (value is None or isinstance(value, str)) or value not in choices:
         listed = ", ".join(repr(choice) for choice in choices if choice is not None)

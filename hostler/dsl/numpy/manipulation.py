@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from hostler.dsl.numpy.arguments import Axis, flattened, has_items, known, require, type_of
+from hostler.dsl.numpy.arguments import (
+    Axis,
+    flattened,
+    has_items,
+    known,
+    require,
+    require_not_one,
+    type_of,
+)
 from hostler.errors import DTypeError, IndexingError, ShapeError, user_facing
 from hostler.ir import dims, dtypes
 from hostler.ir.constraints import fits
@@ -50,10 +59,11 @@ def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Value:
 
 @operation("x")
 def squeeze(x: ArrayLike, /, axis: Axis = None) -> Value:
-    """x without these axes of size 1. None means every axis that is known to have size 1."""
+    """x without these axes of size 1. None means all of them, and no symbolic size may be 1."""
     value = to_value(x)
     if axis is None:
-        return prims.reshape(value, [size for size in value.shape if size != 1])
+        kept = [size for size in value.shape if size != 1]
+        return prims.reshape(functools.reduce(require_not_one, kept, value), kept)
     axes = to_axes(axis, value.rank, "squeeze")
     for one in axes:
         if value.shape[one] != 1:

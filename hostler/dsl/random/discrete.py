@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+from hostler.dsl.numpy.arguments import require
 from hostler.dsl.numpy.scans import cumulative_sum
 from hostler.dsl.numpy.sorting import searchsorted
 from hostler.dsl.random.continuous import broadcast_parameters, standard_gumbel, unit
@@ -81,7 +82,7 @@ def categorical(key: ArrayLike, logits: ArrayLike, axis: int = -1, shape: Any = 
         raise ShapeError(f"categorical needs at least one category, and {scores.type} has none")
     wide = dtypes.accumulator(scores.dtype)
     # Taking the largest away keeps large logits from rounding the noise off.
-    scores = prims.convert(scores, wide)
+    scores = prims.convert(require(scores, 1, scores.shape[-1]), wide)
     top = prims.reduce_max(scores, -1, keepdims=True)
     scores = prims.select(prims.equal(scores, top), 0, scores - top)
     if shape is not None:
@@ -143,8 +144,10 @@ def _choice(
 ) -> Value:
     (members, axis), sizes = _members(x, count, axis, "choice"), values.to_shape(shape)
     total, wanted = members.shape[axis], dims.product(sizes)
-    if not constraints.fits(dims.min_size(wanted, 1) if replace else wanted, total):
+    needed = dims.min_size(wanted, 1) if replace else wanted
+    if not constraints.fits(needed, total):
         raise ShapeError(f"choice cannot take {wanted} of {total}")
+    members = require(members, needed, total)
     if p is None and replace:
         return _pick(members, axis, randint(key, sizes, 0, total)._data)
     if p is None:
