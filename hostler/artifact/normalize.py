@@ -6,7 +6,7 @@ import re
 
 from hostler.artifact.entries import SIGNATURE
 from hostler.artifact.versions import MAGIC
-from hostler.compiler import mlir, modules, passes
+from hostler.compiler import mlir, modules, passes, platforms
 from hostler.compiler.mlir import Module
 from hostler.errors import ArtifactError
 
@@ -19,6 +19,7 @@ def to_portable(data: bytes) -> bytes:
         dialects = {name.partition(".")[0] for name in names}
         if "vhlo" in dialects:
             module = mlir.deserialize(data if data.startswith(MAGIC) else mlir.to_bytecode(module))
+        platforms.mark_branches(module)
         _drop_hints(module)
         if dialects & {"chlo", "shape"}:
             mlir.run_passes(module, passes.legalizing_passes(symbolic=True))

@@ -119,9 +119,21 @@ def refine_as_xla_does(module: Module) -> Module:
     """The module with the sizes that follow from main's. It is inlined, and loses composites."""
     extension: Any = importlib.import_module("jaxlib._jax")
     try:
-        return parse(extension.mlir.refine_polymorphic_shapes(to_bytecode(module)))
+        refined = parse(extension.mlir.refine_polymorphic_shapes(to_bytecode(module)))
     except extension.JaxRuntimeError as error:
         raise _Refused(error) from None
+    # It writes a top-k of a symbolic size as CHLO.
+    run_passes(refined, ["func.func(chlo-legalize-to-stablehlo)"])
+    return refined
+
+
+def inline(call: Any, callee: Any) -> None:
+    """Puts a copy of the callee's body in the place of a call."""
+    with ir.InsertionPoint(call):
+        results = _jax_mlir_ext.inlined_func_call(callee, list(call.operands), call.location)
+    for before, after in zip(call.results, results, strict=True):
+        before.replace_all_uses_with(after)
+    call.erase()
 
 
 def to_bytecode(module: Module) -> bytes:

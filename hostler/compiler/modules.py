@@ -52,6 +52,13 @@ def retype(function: Any, attributes: Sequence[dict[str, Any]]) -> None:
     function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
 
 
+def replace(old: Any, new: Any) -> None:
+    """Erases an op. Its users take the leading results of another."""
+    for before, after in zip(old.results, new.results, strict=False):
+        before.replace_all_uses_with(after)
+    old.erase()
+
+
 def custom_calls(module: Module) -> list[str]:
     """The targets that a consumer would have to supply."""
     calls = (op for op in operations(module) if op.name == "stablehlo.custom_call")

@@ -99,62 +99,61 @@ def _size_bitcasts(module: Module) -> None:
 
 
 def _separate_calls(module: Module, main: Any) -> None:
-    """Refinement takes no composite, and refines a function for one set of argument types."""
+    """Inlines each call, and gives each composite a decomposition of its own.
+
+    Refinement takes no composite, refines a function for one set of argument types, and finds a
+    callee's sizes only in its leading arguments.
+    """
     originals, numbers = modules.functions(module), itertools.count()
 
-    def separate(caller: Any, chain: list[str]) -> bool:
-        """Whether the function holds a composite, however deep."""
-        holds = False
+    def separate(caller: Any, chain: list[str]) -> None:
         for op in [op for op in modules.operations(caller) if op.name in modules.CALLEE]:
-            attribute = modules.CALLEE[op.name]
-            name = modules.text_of(op, attribute)
+            name = modules.text_of(op, modules.CALLEE[op.name])
             if name in chain or len(chain) > MAX_CALL_DEPTH:
                 raise ShapeError(f"calls of {name!r} nest more than {MAX_CALL_DEPTH} deep")
+            if originals[name].is_external:
+                raise ArtifactError(f"the function {name!r} is called, and has no body")
             copy = originals[name].operation.clone(ir.InsertionPoint(module.body))
             symbol = modules.unused_name(f"{name}.call{next(numbers)}", originals)
             modules.set_text(copy, "sym_name", symbol)
             modules.set_text(copy, "sym_visibility", "private")
-            op.attributes[attribute] = ir.FlatSymbolRefAttr.get(symbol)
-            if separate(copy, [*chain, name]) or op.name != "func.call":
+            separate(copy, [*chain, name])
+            if op.name == "func.call":
+                mlir.inline(op, copy.operation)
+                copy.erase()
+            else:
+                op.attributes["decomposition"] = ir.FlatSymbolRefAttr.get(symbol)
                 _shield(op, copy, symbol)
-                holds = True
-        return holds
 
     separate(main, ["main"])
     mlir.run_passes(module, ["symbol-dce"])
 
 
 def _shield(op: Any, callee: Any, symbol: str) -> None:
-    """Makes a call or a composite a call that passes one more float, in and out.
+    """Makes a composite a call that takes one more float first, and returns it last.
 
     Refinement drops leading integer operands that are constant, and a whole call whose results
     are all such or which has none. The float stops both.
     """
-    is_composite = op.name != "func.call"
-    block, attributes = callee.entry_block, modules.attributes_of(callee)
+    block, count = callee.entry_block, len(op.operands)
     with ir.InsertionPoint(op), op.location:
         zero = stablehlo.constant(mlir_types.dense_attribute(np.zeros((), np.float32)))
-        # A plain call's leading integers are its sizes, which must be dropped.
-        operands = [zero, *op.operands] if is_composite else [*op.operands, zero]
-        call = func.CallOp([*_types(op.results), zero.type], symbol, operands)
+        call = func.CallOp([*_types(op.results), zero.type], symbol, [zero, *op.operands])
+    call.attributes[_COMPOSITE] = ir.DictAttr.get(mlir.attributes(op))
     passed = block.add_argument(zero.type, callee.location)
-    if is_composite:
-        call.attributes[_COMPOSITE] = ir.DictAttr.get(mlir.attributes(op))
-        for _ in attributes:
-            old = block.arguments[0]
-            old.replace_all_uses_with(block.add_argument(old.type, callee.location))
-            block.erase_argument(0)
+    for _ in range(count):
+        old = block.arguments[0]
+        old.replace_all_uses_with(block.add_argument(old.type, callee.location))
+        block.erase_argument(0)
     _set_results(callee, [*_terminator(callee).operands, passed])
-    modules.retype(callee, [{}] * len(operands))
-    _replace(op, call)
+    modules.retype(callee, [{}] * (count + 1))
+    modules.replace(op, call)
 
 
 def _restore_composites(module: Module) -> None:
     functions = modules.functions(module)
     calls = [op for op in modules.operations(module) if op.name == "func.call"]
     for call in calls:
-        if _COMPOSITE not in call.attributes:
-            continue
         callee = functions[modules.text_of(call, "callee")]
         operands, results = list(call.operands)[1:], _types(call.results)[:-1]
         _set_results(callee, list(_terminator(callee).operands)[:-1])
@@ -163,7 +162,7 @@ def _restore_composites(module: Module) -> None:
         held = {named.name: named.attr for named in call.attributes[_COMPOSITE]}
         with ir.InsertionPoint(call), call.location:
             name = stablehlo.CompositeOp.OPERATION_NAME
-            _replace(call, ir.Operation.create(name, results, operands, held))
+            modules.replace(call, ir.Operation.create(name, results, operands, held))
 
 
 def _types(values: Any) -> list[Any]:
@@ -183,9 +182,3 @@ def _set_results(function: Any, values: Sequence[Any]) -> None:
     function.attributes["function_type"] = ir.TypeAttr.get(type)
     if "res_attrs" in function.attributes:
         del function.attributes["res_attrs"]
-
-
-def _replace(old: Any, new: Any) -> None:
-    for before, after in zip(old.results, new.results, strict=False):
-        before.replace_all_uses_with(after)
-    old.erase()

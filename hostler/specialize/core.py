@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hostler.compiler import mlir, mlir_types, modules, refine
+from hostler.compiler import mlir, mlir_types, modules, platforms, refine
 from hostler.errors import ArgumentError
 from hostler.ir.types import TensorType
 from hostler.runtime import pjrt
@@ -65,13 +65,16 @@ def specialize(
     if b"lapack_" in bytecode and device.platform == "cpu":
         # Another producer's module may call LAPACK by name.
         pjrt.register_lapack()
-    if not (options.symbolic or options.donated or has_sites or tunes or mesh):
+    branches = platforms.BY_PLATFORM.encode() in bytecode
+    if not (options.symbolic or options.donated or has_sites or tunes or mesh or branches):
         return Specialized(bytecode, {})
     # The kernels load with the first program that may need them.
     from hostler.specialize.kernels.swap import Swapper
 
     with mlir.context():
         module = mlir.deserialize(bytecode)
+        if branches:
+            platforms.keep_branches_for(module, device.platform)
         if options.symbolic:
             refine.fix_sizes_as_declared(module, input_types, output_types)
         if partition.CONSTRAINT.encode() in bytecode:

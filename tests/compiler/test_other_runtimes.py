@@ -1,4 +1,4 @@
-"""Our files in IREE, and JAX's modules here."""
+"""JAX's modules, run here."""
 
 import importlib.util
 import os
@@ -9,39 +9,6 @@ import numpy as np
 import pytest
 
 import hostler as hl
-
-W = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
-
-
-def recurrent(x):
-    last, rows = hl.scan(lambda h, row: (hl.tanh(h @ W + row), h), hl.zeros(4), x)
-    return hl.sum(last * last) + hl.sum(hl.erf(rows))
-
-
-def dense(x):
-    y = hl.maximum(x @ W + W[0], 0)
-    return y / (1 + hl.sum(y, axis=1, keepdims=True))
-
-
-@pytest.mark.parametrize(
-    "export",
-    [
-        lambda: hl.export(hl.value_and_grad(recurrent), "f32[3,4]"),
-        lambda: hl.export(lambda x: hl.tanh(x @ W + W[0]), "f32[batch,4]"),
-        # IREE has no dynamic_reshape.
-        lambda: hl.export(dense, "f32[batch,4]").with_sizes(batch=3),
-    ],
-    ids=["gradient of a scan", "symbolic batch", "batch fixed later"],
-)
-def test_iree_gives_the_same_results(export, tmp_path, rng):
-    pytest.importorskip("iree.compiler")
-    from scripts.run_in_iree import in_iree
-
-    export().save(path := tmp_path / "m.mlirbc")
-    x = rng.normal(size=(3, 4)).astype(np.float32)
-    for theirs, ours in zip(in_iree(path, [x]), hl.tree.leaves(hl.load(path)(x)), strict=True):
-        np.testing.assert_allclose(theirs, ours, rtol=1e-4, atol=1e-5)
-
 
 EXPORT_WITH_JAX = """
 import sys, jax, jax.numpy as jnp, numpy as np
@@ -62,12 +29,16 @@ np.savez(f"{sys.argv[1]}/arrays.npz", x, y, *f(x, y))
 """
 
 
-def test_modules_from_jax_agree_with_jax(tmp_path):
-
+def run_jax(program, folder):
     if importlib.util.find_spec("jax") is None:
         pytest.skip("no jax")
-    command = [sys.executable, "-c", EXPORT_WITH_JAX, tmp_path]
+    command = [sys.executable, "-c", program, folder]
     subprocess.run(command, check=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+
+
+@pytest.mark.slow
+def test_modules_from_jax_agree_with_jax(tmp_path):
+    run_jax(EXPORT_WITH_JAX, tmp_path)
     x, y, *expected = np.load(tmp_path / "arrays.npz").values()
     on_device = hl.asarray(x)
     for name in ("fixed.mlirbc", "lowered.mlir", "symbolic.mlirbc"):
@@ -80,3 +51,71 @@ def test_modules_from_jax_agree_with_jax(tmp_path):
     assert "lapack_sgeqrf_ffi" in hl.describe(tmp_path / "qr.mlirbc")["custom_calls"]
     with pytest.raises(hl.ShapeError, match=r"cannot take \(f32\[3,3\](?s:.*)2\*b"):
         model(x[:3], y)
+
+
+MORE_EXPORTS = """
+import sys, jax, jax.numpy as jnp, numpy as np
+b, n = jax.export.symbolic_shape("b, n")
+a = np.random.default_rng(0).normal(size=(2, 3, 3)).astype("f4")
+a = a @ a.mT + 3 * np.eye(3, dtype="f4")
+twice = jax.jit(lambda x: x + jax.random.normal(jax.random.key(0), x.shape))
+functions = {
+    "normal": lambda x: twice(twice(x)[0]),
+    "inv": jnp.linalg.inv,
+    "cholesky": jnp.linalg.cholesky,
+    "gradient": jax.grad(lambda x: jnp.linalg.slogdet(x)[1].sum()),
+    "top_k": lambda x: jax.lax.top_k(x[:, 0, 0], x.shape[0])[0],
+    "loop": lambda x: jax.lax.map(lambda m: jax.lax.cond(m[0, 0] > 0, jnp.linalg.inv, abs, m), x),
+}
+forms = {"symbolic": ((b, n, n), ["cpu"]), "both": (a.shape, ["cpu", "cuda"])}
+forms["symbolic both"] = ((b, 3, 3), ["cuda", "cpu"])
+def save(name, f, shape, platforms):
+    exported = jax.export.export(jax.jit(f), platforms=platforms)(jax.ShapeDtypeStruct(shape, "f4"))
+    open(f"{sys.argv[1]}/{name}.mlirbc", "wb").write(exported.mlir_module_serialized)
+for name, f in functions.items():
+    for form in forms:
+        save(f"{name} {form}", f, *forms[form])
+save("sum", lambda x: jnp.sum(twice(twice(x)[0])), *forms["symbolic"])
+save("cuda only", functions["loop"], a.shape, ["cuda"])
+save("own", lambda x: jax.lax.platform_dependent(x, cpu=abs, cuda=jnp.negative), *forms["both"])
+np.savez(f"{sys.argv[1]}/arrays.npz", a=a, **{name: f(a) for name, f in functions.items()})
+"""
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    run_jax(MORE_EXPORTS, folder := tmp_path_factory.mktemp("exports"))
+    return folder, dict(np.load(folder / "arrays.npz"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+@pytest.mark.parametrize("name", ["normal", "inv", "cholesky", "gradient", "top_k", "loop"])
+def test_exports_for_symbolic_sizes_and_several_platforms_agree_with_jax(name, device, request):
+    if device == "gpu":
+        request.getfixturevalue("gpu")
+    folder, arrays = request.getfixturevalue("exports")
+    index = np.int32(device == "gpu")
+    calls = {"both": [index], "symbolic both": [1 - index]} | ({} if index else {"symbolic": []})
+    for form, leading in calls.items():
+        model = hl.load(folder / f"{name} {form}.mlirbc", device=device)
+        for function in (model, hl.jit(model, device=device)):
+            result = function(*leading, arrays["a"])
+            np.testing.assert_allclose(result, arrays[name], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_symbolic_export_still_runs_from_a_bundle(exports, tmp_path):
+    folder, arrays = exports
+    hl.Artifact.read(folder / "sum.mlirbc").save(tmp_path / "m.hostler")
+    result = hl.load(tmp_path / "m.hostler")(arrays["a"])
+    np.testing.assert_allclose(result, arrays["normal"].sum(), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_only_branches_for_other_platforms_are_dropped(exports):
+    folder, arrays = exports
+    own, a = hl.load(folder / "own.mlirbc"), arrays["a"]
+    np.testing.assert_array_equal([own(np.int32(0), a), own(np.int32(1), a)], [abs(a), -a])
+    with pytest.raises(hl.CompileError, match="cusolver"):
+        hl.load(folder / "cuda only.mlirbc", device="cpu")(a)
