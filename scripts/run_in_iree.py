@@ -1,34 +1,126 @@
-"""Compiles a `.mlirbc` with IREE, an independent StableHLO consumer, and compares its results.
+"""Runs our files in IREE, an independent StableHLO consumer, and compares its results.
 
-    python scripts/run_in_iree.py MODEL.mlirbc INPUT.npy ...
+    python scripts/run_in_iree.py MODEL.mlirbc INPUT.npy ...    # against hostler's results
+    python -m scripts.run_in_iree --table [CASE ...]            # the op table, against its oracles
 
-It needs the dependency group `consumers`.
+It needs the dependency group `consumers`. IREE runs in child processes, since it can crash.
 """
 
+import collections
+import importlib.util
+import re
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
-import iree.compiler
-import iree.runtime
 import numpy as np
 
 import hostler as hl
+from hostler.ir import dtypes
+from hostler.ir.types import TensorType
 
-FLAGS = ["--iree-llvmcpu-target-cpu=host", "--iree-input-demote-f64-to-f32=false"]
+FLAGS = [
+    "--iree-input-type=stablehlo",
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-target-cpu=host",
+    "--mlir-disable-threading",
+]
+SECONDS = 300
+# IREE's names for our dtypes, where they differ. Its integers have no sign.
+ELEMENTS = {"bool": "i1", "c64": "cf64", "c128": "cf128"} | {
+    f"u{n}": f"i{n}" for n in (8, 16, 32, 64)
+}
 
 
-def in_iree(path, inputs):
-    """The results of the file's `main`, as a list."""
-    compiled = iree.compiler.compile_file(
-        str(path), input_type="stablehlo", target_backends=["llvm-cpu"], extra_args=FLAGS
-    )
-    results = iree.runtime.load_vm_flatbuffer(compiled, driver="local-sync")["main"](*inputs)
-    return [np.array(y.to_host()) for y in (results if isinstance(results, tuple) else [results])]
+class Refused(Exception):
+    """IREE gave an error."""
+
+
+class Crashed(Exception):
+    """IREE died of a signal, or did not finish."""
+
+
+def _tool(name, *arguments):
+    package = "iree.compiler" if name == "iree-compile" else "iree._runtime_libs"
+    folder = Path(importlib.util.find_spec(package).submodule_search_locations[0])
+    try:
+        command = [next(folder.rglob(name)), *arguments]
+        done = subprocess.run(command, capture_output=True, errors="replace", timeout=SECONDS)
+    except subprocess.TimeoutExpired:
+        raise Crashed(f"{name} did not finish") from None
+    if done.returncode < 0:
+        raise Crashed(f"{name} died of signal {-done.returncode}: {done.stderr[:200]}")
+    if done.returncode:
+        cause = re.search(r"error: (.*)", done.stderr)
+        raise Refused((cause[1] if cause else done.stderr.strip())[:300])
+
+
+def in_iree(path, *calls):
+    """For each list of inputs, the list of results of the `.mlirbc` file's `main`."""
+    signature = hl.Artifact.read(path)._contents.entries["main"].signature
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        _tool("iree-compile", path, *FLAGS, "-o", folder / "module.vmfb")
+        return [_run(folder, signature, list(map(np.asarray, inputs))) for inputs in calls]
+
+
+def _run(folder, signature, inputs):
+    options = [f"--module={folder}/module.vmfb", "--device=local-sync", "--function=main"]
+    for number, x in enumerate(inputs):
+        (folder / f"in{number}.bin").write_bytes(x.tobytes())
+        element = ELEMENTS.get(dtypes.NAMES[x.dtype], dtypes.NAMES[x.dtype])
+        options.append(
+            f"--input={'x'.join([*map(str, x.shape), element])}=@{folder}/in{number}.bin"
+        )
+    sizes = signature.bind([TensorType(x.shape, x.dtype) for x in inputs])
+    types = [type.substitute(sizes) for type in signature.output_types]
+    outputs = {folder / f"out{number}.bin": type for number, type in enumerate(types)}
+    _tool("iree-run-module", *options, *(f"--output=@{path}" for path in outputs))
+    return [np.fromfile(path, type.dtype).reshape(type.shape) for path, type in outputs.items()]
+
+
+def outcome(case, **options):
+    """One of "agrees", "differs", "refused" and "crashed" for a case of the op table, and why."""
+    dtype = next(d for d in (hl.float32, hl.complex64, case.dtype) if d in case.dtypes)
+    calls = [case.inputs(np.random.default_rng(seed), dtype) for seed in range(3)]
+    with tempfile.TemporaryDirectory() as folder:
+        hl.export(case.function, *calls[0], **options).save(path := Path(folder, "case.mlirbc"))
+        try:
+            for results, inputs in zip(in_iree(path, *calls), calls, strict=True):
+                case.check(results, inputs)
+        except (Refused, Crashed) as error:
+            return type(error).__name__.lower(), str(error)
+        except AssertionError as error:
+            return "differs", " ".join(str(error).split())[:300]
+    return "agrees", ""
+
+
+def report_table(names):
+    from tests.table import CASES
+
+    for options in ({}, {"simple_ops": True}):
+        counts = collections.Counter()
+        for case in (case for case in CASES if case.name in names or not names):
+            verdict, cause = outcome(case, **options)
+            counts[verdict] += 1
+            if cause:
+                print(f"  {case.name}: {verdict}: {cause}", flush=True)
+        print(f"export({options}): {dict(counts)} of {counts.total()}", flush=True)
+
+
+def compare(path, inputs):
+    ours = hl.tree.leaves(hl.load(path)(*inputs))
+    for theirs, expected in zip(in_iree(path, inputs)[0], map(np.asarray, ours), strict=True):
+        difference = abs(theirs.astype(complex) - expected.astype(complex)).max(initial=0)
+        print(f"largest difference {difference:.1e} in {expected.shape}")
+        np.testing.assert_allclose(theirs, expected, rtol=1e-4, atol=1e-3)
 
 
 if __name__ == "__main__":
-    path, inputs = Path(sys.argv[1]), [np.load(name) for name in sys.argv[2:]]
-    ours = hl.tree.leaves(hl.load(path)(*inputs))
-    for theirs, expected in zip(in_iree(path, inputs), map(np.asarray, ours), strict=True):
-        print(f"largest difference {abs(theirs - expected).max():.1e} in {expected.shape}")
-        np.testing.assert_allclose(theirs, expected, rtol=1e-4, atol=1e-3)
+    if sys.argv[1] == "--table":
+        report_table(sys.argv[2:])
+    else:
+        compare(Path(sys.argv[1]), [np.load(name) for name in sys.argv[2:]])
