@@ -1,6 +1,7 @@
 """hostler: NumPy-like code, compiled to one portable StableHLO artifact that runs on any device."""
 
 import importlib as _importlib
+import os as _os
 import typing as _typing
 
 from hostler import errors as _errors
@@ -23,6 +24,9 @@ from hostler.ir import gc_pause as _gc_pause
 
 __version__ = "0.1.0"
 
+# XLA reads this once, as it loads. Its failures reach us as exceptions, so its log is only noise.
+_os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
 # All else loads on first use, so that a program pays only for the parts that it needs.
 if _typing.TYPE_CHECKING:
     from hostler import distributed, fft, linalg, nn, ops, optim, random, tree
@@ -35,7 +39,8 @@ if _typing.TYPE_CHECKING:
     from hostler.runtime.devices import Device, devices, local_devices, set_cpu_device_count
     from hostler.runtime.model import Model, load
     from hostler.runtime.saved_state import load_checkpoint, save_checkpoint
-    from hostler.runtime.sharding import Mesh, NamedSharding, P, PartitionSpec, make_mesh
+    from hostler.runtime.sharding import Mesh, NamedSharding, P, make_mesh
+    from hostler.specialize.shardings import PartitionSpec
     from hostler.tracing.autodiff import (
         grad,
         hessian,

@@ -33,7 +33,9 @@ UNKNOWN = Location("<unknown>", 0)
 
 
 def is_our_frame(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_OUR_FILES)
+    # The `__init__` of a dataclass has no file.
+    is_generated = frame.f_globals.get("__name__", "").startswith("hostler.")
+    return is_generated or frame.f_code.co_filename.startswith(_OUR_FILES)
 
 
 def user_location() -> Location:
@@ -41,7 +43,7 @@ def user_location() -> Location:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        if not file.startswith(_OUR_FILES):
+        if not file.startswith(_OUR_FILES) and (file != "<string>" or not is_our_frame(frame)):
             return Location(file, frame.f_lineno)
         frame = frame.f_back
     return UNKNOWN

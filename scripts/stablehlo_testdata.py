@@ -18,6 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
+import jaxlib
 import numpy as np
 
 import hostler as hl
@@ -121,8 +122,8 @@ def through_xla(path):
     device = devices.default_device()
     try:
         loaded = pjrt.compile(text, pjrt.Plan((device._handle,), {}))
-        run = pjrt.runner(loaded, [buffers.Placed(t, device, True).handler for t in types])
-        arrays = list(map(buffers.to_host, run([])))
+        handlers = [buffers.Placed(t, device, True).handler for t in types]
+        arrays = list(map(buffers.to_host, pjrt.run(loaded, [], handlers)))
     except (pjrt.XlaError, hl.Error) as error:
         return f"XLA refuses it: {first_line(error)}"
     return None if all_agree(checks, arrays) else "XLA's own values are outside the tolerance"
@@ -189,7 +190,7 @@ def main():
         for path in sorted(root.rglob("*.mlir*")):
             if re.search(options.only, str(path)):
                 groups[outcome(worker, path)].append(str(path.relative_to(root)))
-        print(f"{folder}: {sum(map(len, groups.values()))} files, jaxlib {pjrt.JAXLIB_VERSION}")
+        print(f"{folder}: {sum(map(len, groups.values()))} files, jaxlib {jaxlib.__version__}")
         for cause, names in sorted(groups.items(), key=lambda item: -len(item[1])):
             shown = [] if cause.startswith((PASSED, "opens")) else names
             print(f"{len(names):6}  {cause}", *shown[: None if options.list else 3], sep="\n\t")

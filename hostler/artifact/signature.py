@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from hostler.artifact import int_checks
+from hostler.artifact.int_checks import IntCheck
 from hostler.errors import ArgumentError
 from hostler.ir import constraints, dims, dtypes, specs, symbolic
 from hostler.ir.constraints import Constraint
-from hostler.ir.dtypes import DType
 from hostler.ir.ops import Split, check_split
 from hostler.ir.types import TensorType
+from hostler.location import Location
 
 # A tree as JSON, with a position in the inputs or outputs at each leaf. See docs/bundle-format.md.
 TreeJson = Any
@@ -30,8 +34,6 @@ class Port(NamedTuple):
     type: TensorType
     # It was traced as a Python number, so a scalar of any width may stand for it.
     weak: bool = False
-    # The integer dtypes that such a number must fit.
-    fits: tuple[DType, ...] = ()
     # How it is split if the program runs on a mesh. None leaves that open.
     sharding: Split | None = None
 
@@ -43,12 +45,13 @@ class Signature:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     # The name and the tree of each parameter.
-    parameters: tuple[tuple[str, TreeJson], ...]
-    result: TreeJson
+    parameters: tuple[tuple[str, TreeJson], ...] = ()
+    result: TreeJson = None
     weights: tuple[str, ...] = ()
     constraints: tuple[Constraint, ...] = ()
     # By name, for the weights that are split.
     weight_shardings: tuple[tuple[str, Split], ...] = ()
+    checks: tuple[IntCheck, ...] = ()
 
     @property
     def input_types(self) -> list[TensorType]:
@@ -86,7 +89,9 @@ class Signature:
             tuple(port._replace(type=port.type.substitute(sizes)) for port in ports)
             for ports in (self.inputs, self.outputs)
         )
-        return replace(self, inputs=inputs, outputs=outputs)
+        value = functools.partial(dims.substitute, values=sizes)
+        checks = tuple(c._replace(value=int_checks.with_sizes(c.value, value)) for c in self.checks)
+        return replace(self, inputs=inputs, outputs=outputs, checks=checks)
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{port.name}: {port.type}" for port in self.inputs)
@@ -95,8 +100,13 @@ class Signature:
     def to_json(self) -> dict[str, Any]:
         named = symbols(self.input_types)
         split = {n: _split_to_json(s) for n, s in self.weight_shardings if n in self.weights}
+        inputs = [_port_to_json(port) for port in self.inputs]
+        for index, held in enumerate(inputs):
+            if "weak" in held:
+                own = (check for check in self.checks if check.value == ("input", index))
+                held["fits"] = [dtypes.NAMES[check.dtype] for check in own]
         return {
-            "inputs": [_port_to_json(port) for port in self.inputs],
+            "inputs": inputs,
             "outputs": [_port_to_json(port) for port in self.outputs],
             "weights": list(self.weights),
             "parameters": [{"name": name, "tree": tree} for name, tree in self.parameters],
@@ -107,6 +117,7 @@ class Signature:
                 for small, large, reason in self.constraints
             ],
             **({"weight_shardings": split} if split else {}),
+            **({"checks": list(map(_check_to_json, self.checks))} if self.checks else {}),
         }
 
     @staticmethod
@@ -128,6 +139,7 @@ class Signature:
                 for item in held["constraints"]
             ),
             tuple((n, _split_from_json(s)) for n, s in held.get("weight_shardings", {}).items()),
+            tuple(_checks_from_json(held, bounds)),
         )
         taken = [leaf for _, tree in signature.parameters for leaf in leaves(tree)]
         for found, ports in ((taken, signature.inputs), (leaves(held["result"]), held["outputs"])):
@@ -135,6 +147,7 @@ class Signature:
                 raise ValueError("a tree does not hold each array once")
         constraints.solve([type.shape for type in signature.input_types])
         sides = [size for small, large, _ in signature.constraints for size in (small, large)]
+        sides += [size for check in signature.checks for size in _checked_sizes(check, signature)]
         used = {symbol for size in sides for symbol in dims.symbols_of(size)}
         if not used <= set(symbols(signature.input_types)):
             raise ValueError("a constraint names a size that no input has")
@@ -169,7 +182,7 @@ def type_from_json(held: Any, bounds: specs.Bounds | None = None) -> TensorType:
 def _port_to_json(port: Port) -> dict[str, Any]:
     held = {"name": port.name, **type_to_json(port.type)}
     if port.weak:
-        held |= {"weak": True, "fits": [dtypes.NAMES[dtype] for dtype in port.fits]}
+        held["weak"] = True
     if port.sharding is not None:
         held["sharding"] = _split_to_json(port.sharding)
     return held
@@ -186,10 +199,47 @@ def _split_from_json(held: Any, type: TensorType | None = None) -> Split:
 
 
 def _port_from_json(held: Mapping[str, Any], bounds: specs.Bounds) -> Port:
-    fits = tuple(dtypes.BY_NAME[name] for name in held.get("fits", ()))
     type = type_from_json(held, bounds)
     split = _split_from_json(held["sharding"], type) if "sharding" in held else None
-    return Port(expect(str, held["name"]), type, "weak" in held, fits, split)
+    return Port(expect(str, held["name"]), type, "weak" in held, split)
+
+
+def _check_to_json(check: IntCheck) -> dict[str, Any]:
+    held = {"value": int_checks.to_json(check.value), "dtype": dtypes.NAMES[check.dtype]}
+    if check.location is not None:
+        held |= {"file": os.path.basename(check.location.file), "line": check.location.line}
+    return held
+
+
+def _checks_from_json(held: Any, bounds: specs.Bounds) -> Iterator[IntCheck]:
+    plain = [
+        {"value": ["input", index], "dtype": name}
+        for index, port in enumerate(held["inputs"])
+        for name in port.get("fits", ())
+    ]
+    for item in held.get("checks", plain):
+        at = (
+            Location(expect(str, item["file"]), expect(int, item["line"]))
+            if "file" in item
+            else None
+        )
+        yield IntCheck(
+            int_checks.from_json(item["value"], bounds), dtypes.BY_NAME[item["dtype"]], at
+        )
+
+
+def _checked_sizes(check: IntCheck, signature: Signature) -> list[dims.Dim]:
+    """The sizes that a check from a file reads. Raises unless it can be evaluated."""
+    terms = list(int_checks.terms(check.value))
+    read = [signature.inputs[index].type for index in int_checks.inputs_of(check.value)]
+    if len(terms) > int_checks.MAX_TERMS or any(
+        t.rank or t.dtype not in dtypes.INTEGER for t in read
+    ):
+        raise ValueError("a check is too long, or reads an input that is no integer scalar")
+    int_checks.evaluate(
+        int_checks.with_sizes(check.value, lambda _: 0), [0] * len(signature.inputs)
+    )
+    return [term for term in terms if isinstance(term, dims.Dim)]
 
 
 def leaves(schema: TreeJson, depth: int = 0) -> Iterator[int]:

@@ -6,12 +6,8 @@ import contextlib
 import functools
 import importlib
 import io
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
-
-# XLA reads this once, as jaxlib loads, which happens here or in `runtime.pjrt`.
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 from jaxlib.mlir import ir as _ir
 from jaxlib.mlir import passmanager

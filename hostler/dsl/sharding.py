@@ -10,13 +10,13 @@ import numpy as np
 from hostler.dsl.numpy.creation import asarray
 from hostler.errors import ArgumentError, ShapeError, user_facing
 from hostler.ir import ops
-from hostler.ir.builder import emit, state
+from hostler.ir.builder import state
 from hostler.ir.types import TensorType
-from hostler.runtime import buffers, trees
+from hostler.runtime import buffers, placement, trees
 from hostler.runtime.array import Array
 from hostler.runtime.buffers import Placed
 from hostler.runtime.conversion import flatten_arrays, host_array
-from hostler.runtime.sharding import Index, NamedSharding, PartitionSpec, resolve_place
+from hostler.runtime.sharding import Index, NamedSharding, resolve_place
 from hostler.tracing import tracer, values
 
 
@@ -36,7 +36,7 @@ def device_put(x: Any, device: Any = None) -> Any:
             placed.append(_constrain(leaf, place, path))
             continue
         if isinstance(place, NamedSharding) and path:
-            place._check(_type_of(leaf), f"the array at {path}")
+            place._abstract.check(_type_of(leaf), f"the array at {path}")
         placed.append(asarray(leaf, device=place))
     return structure.unflatten(placed)
 
@@ -60,26 +60,12 @@ def with_sharding_constraint(x: Any, shardings: Any) -> Any:
 
 
 def _constrain(x: Any, sharding: Any, path: str) -> Any:
-    if sharding is None:
-        return x
-    if not isinstance(sharding, NamedSharding | PartitionSpec):
-        given = type(sharding).__name__
-        raise ArgumentError(f"a sharding is a PartitionSpec or a NamedSharding, not a {given}")
-    what = f"the array at {path}" if path else "the array"
-    mesh, spec = (None, sharding) if isinstance(sharding, PartitionSpec) else _parts(sharding)
-    if state.builder is not None:
-        value = values.to_value(x)
-        if mesh is not None:
-            NamedSharding(mesh, spec)._check(value.type, what)
-        return Array(emit(ops.ShardingConstraint(spec._split, mesh=mesh), value))
-    array = asarray(x)
-    ops.check_split(spec._split, array._type, what)
+    if sharding is None or state.builder is not None:
+        return values.constrain(x, sharding, path)
+    array, (mesh, spec) = asarray(x), placement.mesh_and_spec(sharding)
+    ops.check_split(spec._split, array._type, f"the array at {path}" if path else "the array")
     mesh = mesh or getattr(array.sharding, "mesh", None)
     return array if mesh is None else asarray(array, device=NamedSharding(mesh, spec))
-
-
-def _parts(sharding: NamedSharding) -> tuple[Any, PartitionSpec]:
-    return sharding.mesh, sharding.spec
 
 
 @user_facing

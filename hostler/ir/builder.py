@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from hostler.errors import Error, TraceError
+from hostler.ir.dims import Dim
 from hostler.ir.dtypes import DType
 from hostler.ir.graph import Graph, Node, Value
 from hostler.ir.ops.base import Op
@@ -53,8 +54,8 @@ class TraceNotes:
     captures_as_literals: bool = False
     # The value that stands for each array from outside, by the id of what holds it.
     captures: dict[int, Value] = field(default_factory=dict)
-    # The dtypes that traced Python ints had to take, and the first line that asked.
-    int_uses: dict[tuple[Value, DType], Location] = field(default_factory=dict)
+    # The dtypes that traced Python ints and sizes had to take, and the first line that asked.
+    int_uses: dict[tuple[Value | Dim, DType], Location] = field(default_factory=dict)
     # For a custom_jvp or custom_vjp whose rule is being traced: its functions, as at its call.
     custom_rules: dict[object, list[Callable[..., Any]]] = field(default_factory=dict)
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from hostler.errors import DeviceError
+from hostler.errors import DeviceError, Error
 from hostler.ir.types import TensorType
 from hostler.runtime import pjrt
 from hostler.runtime.devices import Device
 from hostler.runtime.pjrt import Buffer
-from hostler.runtime.sharding import Index, NamedSharding, Place, Target
+from hostler.runtime.sharding import DeviceOrMesh, Index, NamedSharding, Place
 
-_interned: dict[tuple[TensorType, Place, bool], Placed] = {}
+_interned: WeakValueDictionary[tuple[TensorType, Place, bool], Placed] = WeakValueDictionary()
+_interning = threading.Lock()
 
 
 class Placed:
@@ -24,7 +27,7 @@ class Placed:
     The `device` of an array on a mesh is its sharding.
     """
 
-    __slots__ = ("committed", "device", "dtype", "handler", "shape", "type")
+    __slots__ = ("__weakref__", "committed", "device", "dtype", "handler", "shape", "type")
     weak_type = False
     type: TensorType
     device: Place
@@ -38,19 +41,22 @@ class Placed:
         if found is not None:
             return found
         if isinstance(device, NamedSharding):
-            device._check(type)
+            device._abstract.check(type)
         self = super().__new__(cls)
         self.type, self.device, self.committed = type, device, committed
         self.shape, self.dtype = type.shape, type.dtype
         self.handler = pjrt.result_handler(self, self.for_jaxlib())
-        return _interned.setdefault((type, device, committed), self)
+        with _interning:
+            return _interned.setdefault((type, device, committed), self)
 
     def for_jaxlib(self) -> Any:
         place = self.device
         return place._sharding if isinstance(place, Device) else place._for_jaxlib(self.type.rank)
 
 
-def device_error(doing: str, error: Exception) -> DeviceError:
+def device_error(doing: str, error: Exception) -> Error:
+    if isinstance(error, Error):
+        return error
     text = str(error).strip()
     if any(word in text.lower() for word in ("deleted", "donated", "invalid buffer")):
         return donated_error()
@@ -61,7 +67,7 @@ def device_error(doing: str, error: Exception) -> DeviceError:
     return DeviceError(f"the device failed while {doing}", *text.splitlines()[:3])
 
 
-def check_result_sizes(types: Iterable[TensorType], device: Target) -> None:
+def check_result_sizes(types: Iterable[TensorType], device: DeviceOrMesh) -> None:
     """From 2**36 elements or 512 GiB, XLA's CPU compiler overflows and kills the process."""
     for type in types if device.platform == "cpu" else ():
         if type.size * max(type.dtype.itemsize, 8) >= 2**39:

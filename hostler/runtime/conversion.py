@@ -10,6 +10,7 @@ import numpy as np
 
 from hostler.errors import DTypeError, IntegerRangeError, ShapeError, TraceError
 from hostler.ir import dtypes, promotion
+from hostler.ir.builder import escape_error
 from hostler.ir.dims import Dim
 from hostler.ir.dtypes import DType
 from hostler.ir.graph import Value
@@ -18,6 +19,7 @@ from hostler.ir.types import TensorType
 from hostler.location import Location
 from hostler.runtime import trees
 from hostler.runtime.array import Array, WeakScalar
+from hostler.runtime.buffers import Placed
 from hostler.runtime.pjrt import TreeDef
 
 HostArray = np.ndarray[Any, Any]
@@ -147,3 +149,27 @@ def flatten_arrays(tree: Any, what: str) -> tuple[list[Any], TreeDef]:
                 "use arrays and numbers, in tuples, lists, dicts, named tuples or dataclasses",
             )
     return leaves, structure
+
+
+# What an argument is: a buffer, a NumPy array (its type), or a Python scalar.
+Source = Placed | TensorType | Weak
+
+
+def describe_argument(leaf: Any) -> tuple[Source, Any]:
+    """What a concrete leaf is, and the buffer, NumPy array or scalar that holds it."""
+    if isinstance(leaf, Array):
+        if leaf._placed is None:
+            raise escape_error(leaf._data)
+        return leaf._placed, leaf._data
+    if type(leaf) in (int, float, complex):
+        return Weak(TensorType((), wide_scalar(leaf).dtype)), leaf
+    array = host_array(leaf)
+    return TensorType(array.shape, array.dtype), array
+
+
+def parameter_for(source: Source) -> Parameter:
+    return source.type if isinstance(source, Placed) else source
+
+
+def type_of(source: Source) -> TensorType:
+    return source if isinstance(source, TensorType) else source.type

@@ -5,6 +5,7 @@ The plugin's own package imports `jax`, so its files are found without importing
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import glob
 import importlib.util
@@ -76,22 +77,22 @@ def register_callbacks() -> None:
 
 
 @functools.cache
-def register_solvers() -> bool:
-    """Makes cuSOLVER's targets known. False if the plugin's kernels are not installed."""
-    try:
-        listed = (
-            _plugin_module("_solver").registrations() | _plugin_module("_linalg").registrations()
-        )
-    except ImportError:
-        return False
-    _register(
-        {
-            name: handler
-            for name, handler in listed.items()
-            if name.endswith(("_ffi", "_permutation"))
-        }
-    )
-    return True
+def register_solvers() -> None:
+    """Makes cuSOLVER's targets known."""
+    if "cusolver" in dict(libraries()):
+        listed = _plugin_module("_solver").registrations()
+        listed |= _plugin_module("_linalg").registrations()
+        _register({n: call for n, call in listed.items() if n.endswith(("_ffi", "_permutation"))})
+
+
+@functools.cache
+def libraries() -> tuple[tuple[str, int], ...]:
+    """The version of each of NVIDIA's libraries that can be loaded."""
+    found = []
+    for name in ("cuda_driver", "cudnn", "cusolver"):
+        with contextlib.suppress(ImportError, RuntimeError):
+            found.append((name, int(getattr(_plugin_module("_versions"), f"{name}_get_version")())))
+    return tuple(library for library in found if library[1])
 
 
 def compute_capability(device: pjrt.DeviceHandle) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import numbers
 import os
@@ -11,6 +12,7 @@ from typing import Any
 
 from hostler.errors import ArgumentError, DeviceError
 from hostler.runtime import cuda, pjrt
+from hostler.specialize.target import Target
 
 _CLIENTS: dict[str, Any] = {"cpu": pjrt.cpu_client, "gpu": cuda.client}
 _settings: dict[str, dict[str, Any]] = {"cpu": {}, "gpu": {}}
@@ -37,6 +39,13 @@ class Device:
         self._handle = handle
         self._sharding = pjrt.SingleDevice(handle)
 
+    @functools.cached_property
+    def _target(self) -> Target:
+        if self.platform == "cpu":
+            return Target("cpu", pjrt.JAXLIB_VERSION, cpu_features=_cpu_features())
+        capability = cuda.compute_capability(self._handle)
+        return Target("gpu", pjrt.JAXLIB_VERSION, capability, cuda.libraries())
+
     def __str__(self) -> str:
         return f"{self.platform}:{self.index}" + ("" if self.is_local else f"@{self.process_index}")
 
@@ -45,6 +54,15 @@ class Device:
 
     def __reduce__(self) -> tuple[object, ...]:
         return resolve, (str(self),)
+
+
+def _cpu_features() -> tuple[str, ...]:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as listing:
+        for line in listing:
+            if line.startswith(("flags", "Features")):
+                return tuple(line.partition(":")[2].split())
+    # Code compiled here then serves this machine alone.
+    return (os.uname().nodename,)
 
 
 DeviceLike = Device | str | None

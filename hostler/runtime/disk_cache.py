@@ -7,16 +7,13 @@ sees it whole or not at all. A cache that cannot be read or written only costs t
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import os
-import platform
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from hostler.errors import ArgumentError
 from hostler.runtime import pjrt
+from hostler.runtime.settings import megabytes
+from hostler.specialize.target import Target
 
 DEFAULT_MEGABYTES = 512
 _BLOCK = 4096
@@ -24,10 +21,7 @@ _DIGEST_BYTES = 32
 
 
 def _limit() -> int:
-    text = os.environ.get("HOSTLER_CACHE_MB", "").strip() or str(DEFAULT_MEGABYTES)
-    if not text.isdecimal():
-        raise ArgumentError(f"HOSTLER_CACHE_MB is a whole number, or 0 for no cache, not {text!r}")
-    return int(text) * 2**20
+    return megabytes("HOSTLER_CACHE_MB", DEFAULT_MEGABYTES)
 
 
 def _folder() -> Path:
@@ -37,23 +31,10 @@ def _folder() -> Path:
     )
 
 
-@functools.cache
-def _processor() -> str:
-    """Code compiled for one processor may use instructions that another lacks."""
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as listing:
-        return next((line for line in listing if line.startswith(("flags", "Features"))), "")
-    return platform.node()
-
-
-def key(bytecode: bytes, target: str, flags: Mapping[str, Any]) -> str:
-    """`target` describes the devices."""
-    context = (
-        pjrt.JAXLIB_VERSION,
-        target,
-        _processor(),
-        sorted(flags.items()),
-        os.getenv("XLA_FLAGS"),
-    )
+def key(bytecode: bytes, target: Target, plan: pjrt.Plan) -> str:
+    """The shardings are in the bytecode."""
+    devices = list(map(pjrt.describe_device, plan.devices))
+    context = target, devices, plan.open_results, sorted(plan.flags.items()), os.getenv("XLA_FLAGS")
     return hashlib.sha256(repr(context).encode() + bytecode).hexdigest()
 
 

@@ -1,137 +1,148 @@
-"""Compiles a portable artifact for a device or a mesh. Every program runs through here."""
+"""Compiles an entry point for a device or a mesh. Every program runs through here."""
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import dataclasses
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from hostler.artifact.signature import Entry
 from hostler.errors import CheckError, CompileError
 from hostler.ir.types import TensorType
-from hostler.runtime import disk_cache, pjrt, sharding
+from hostler.runtime import cuda, disk_cache, pjrt, sharding
 from hostler.runtime.buffers import Placed, check_result_sizes
 from hostler.runtime.pjrt import Buffer
-from hostler.runtime.sharding import Mesh, NamedSharding, Place, Target
+from hostler.runtime.sharding import DeviceOrMesh, Mesh, NamedSharding, Place
 from hostler.specialize.core import Options, Specialized, specialize
 
 
 class Executable:
-    """`run(buffers)` starts the program and returns its result buffers, perhaps not yet ready.
-
-    The types are those of this call, with no symbolic size. `run` may raise `pjrt.XlaError`. A
-    program that prints or checks runs to its end, and then raises for its first failed check.
-    """
+    """An entry point for arguments and weights of these types, which have no symbolic size."""
 
     def __init__(
         self,
-        bytecode: bytes,
+        entry: Entry,
         input_types: Sequence[TensorType],
-        output_types: Sequence[TensorType],
-        device: Target,
+        device: DeviceOrMesh,
         options: Options,
     ) -> None:
-        self.device = device
-        self.options = options
-        self.output_types = tuple(output_types)
-        self.input_types = tuple(input_types)
-        self.input_places: Sequence[Place]
-        self.output_places: Sequence[Place]
-        if isinstance(device, Mesh):
-            self.input_places = options.in_shardings
-            self.output_places = self._partition(bytecode, device)
-        else:
-            check_result_sizes(output_types, device)
-            self._compile(bytecode, options)
-            self.input_places = [device] * len(input_types)
-            self.output_places = [device] * len(output_types)
-        self._handlers = [
-            placed.handler
-            for placed in map(Placed, output_types, self.output_places, itertools.repeat(True))
-        ]
-        self.run: Callable[[Sequence[Buffer]], list[Buffer]] = (
-            pjrt.runner(self.loaded, self._handlers) if self._effects is None else self._run_checked
+        self.entry, self.input_types, self.device = entry, input_types, device
+        self._compile(options)
+        places: Sequence[Place] = (
+            self._result_shardings(device)
+            if isinstance(device, Mesh)
+            else [device] * len(self.output_types)
         )
+        # The handlers are those of committed arrays, and serve the others too.
+        self.results = [Placed(*p, True) for p in zip(self.output_types, places, strict=True)]
+        self.handlers = [placed.handler for placed in self.results]
+        self.kernel_count = self.loaded.get_hlo_text().count(" fusion(") + 1
+        self.last_used = 0
 
-    def _compile(self, bytecode: bytes, options: Options) -> None:
-        target = self.device
-        specialized = specialize(bytecode, self.input_types, self.output_types, target, options)
-        self.choices = specialized.choices
-        self.tuning = specialized.tuning
-        self._effects = specialized.effects
-        if isinstance(target, Mesh):
+    def _compile(self, options: Options) -> None:
+        """If XLA refuses the program, it is compiled again without the kernel that is to blame."""
+        program = self._specialize(options)
+        if (cause := self._try_to_load(program, options)) is None:
+            self.options, self.output_types = options, program.output_types
+            self.choices, self.tuning = program.choices, program.tuning
+            return
+        if not program.optional:
+            raise CompileError(f"XLA cannot compile the program for {self.device}", cause)
+
+        def without(keys: Sequence[str], cause: str | None) -> Options:
+            refused = [(key, f"XLA refused it: {cause}") for key in keys]
+            return dataclasses.replace(options, refused=(*options.refused, *refused))
+
+        causes = {len(program.optional): cause}
+
+        def fails_with_first(count: int) -> bool:
+            fewer = without(program.optional[count:], cause)
+            failure = self._try_to_load(self._specialize(fewer), fewer)
+            causes[count] = failure or cause
+            return failure is not None
+
+        count = bisect.bisect_left(range(len(program.optional)), True, key=fails_with_first)
+        blamed = program.optional[count - 1 : count] if count else program.optional
+        self._compile(without(blamed, causes[count]))
+
+    def _specialize(self, options: Options) -> Specialized:
+        program = specialize(self.entry, self.input_types, sharding.target_of(self.device), options)
+        check_result_sizes(program.output_types, self.device)
+        return program
+
+    def _try_to_load(self, program: Specialized, options: Options) -> str | None:
+        """Returns why XLA refused the program, if it did."""
+        if isinstance(self.device, Mesh):
             left_open = tuple(given is None for given in options.out_shardings)
-            plan = pjrt.Plan(tuple(d._handle for d in target._flat), specialized.flags, left_open)
+            plan = pjrt.Plan(tuple(d._handle for d in self.device._flat), program.flags, left_open)
         else:
-            plan = pjrt.Plan((target._handle,), specialized.flags)
+            plan = pjrt.Plan((self.device._handle,), program.flags)
+        _register_custom_calls(program.bytecode, self.device.platform)
+        self.effects = None
         try:
-            self.loaded = _load(specialized, plan)
-        except pjrt.XlaError as error:
-            cause = str(error).strip().splitlines()[0]
-            if not (specialized.flags or any(choice.kernel for choice in specialized.choices)):
-                raise CompileError(f"XLA cannot compile the program for {target}", cause) from None
-            # An installed library may lack what a kernel's predicate took for granted.
-            self._compile(bytecode, dataclasses.replace(options, kernels="portable"))
-            reason = f"XLA refused the program with kernels and tuning: {cause}"
-            self.choices = [choice._replace(reason=reason) for choice in self.choices]
-            self.tuning = [reason] if specialized.tuning else []
+            if program.effects:
+                from hostler.runtime.effects import HostEffects
 
-    def _partition(self, bytecode: bytes, mesh: Mesh) -> list[NamedSharding]:
-        """Compiles for a mesh. Returns how the results lie."""
+                self.effects = HostEffects(program.effects)
+                self.loaded = pjrt.compile(program.bytecode, plan, self.effects.callbacks)
+            else:
+                self.loaded = self._load(program.bytecode, plan)
+        except pjrt.XlaError as error:
+            return str(error).strip().partition("\n")[0]
+        return None
+
+    def _load(self, bytecode: bytes, plan: pjrt.Plan) -> pjrt.LoadedExecutable:
+        # GPUs in several processes tune a program together, so none of them may skip the compile.
+        if not disk_cache.is_on() or len({device.process_index for device in plan.devices}) > 1:
+            return pjrt.compile(bytecode, plan)
+        name = disk_cache.key(bytecode, sharding.target_of(self.device), plan)
+        if (stored := disk_cache.read(name)) is not None:
+            with contextlib.suppress(pjrt.XlaError):
+                return pjrt.deserialize(stored, plan)
+        loaded = pjrt.compile(bytecode, plan)
+        with contextlib.suppress(pjrt.XlaError):
+            disk_cache.write(name, loaded.serialize())
+        return loaded
+
+    def _result_shardings(self, mesh: Mesh) -> list[NamedSharding]:
+        """Compiles again if the partitioner chose a sharding that no `PartitionSpec` can name."""
         options = self.options
-        check_result_sizes(self.output_types, mesh)
-        self._compile(bytecode, options)
         chosen = pjrt.output_shardings(self.loaded) if mesh.size > 1 else []
-        # A result that lies as an argument does takes its spelling, so a loop compiles once.
-        spellings = {
-            (type, str(given._for_xla(type.rank))): given
-            for type, given in reversed(
-                list(zip(self.input_types, options.in_shardings, strict=True))
-            )
-            if given.mesh is mesh
-        }
+        # A result that is split as an argument is takes its spec, so that a loop compiles once.
+        inputs = list(zip(self.input_types, options.in_shardings, strict=True))
+        specs = {(t, s.hlo(t.rank)): s.spec for t, s in reversed(inputs) if s.mesh == mesh._axes}
         found, all_named = [], True
         for index, (type, asked) in enumerate(
             zip(self.output_types, options.out_shardings, strict=True)
         ):
             if asked is None:
-                asked, is_same = sharding.replicated(mesh), True
+                near, is_same = sharding.replicated(mesh), True
                 if chosen:
-                    asked, is_same = sharding.from_xla(chosen[index], mesh, type)
-                asked = spellings.get((type, str(asked._for_xla(type.rank))), asked)
+                    near, is_same = sharding.from_xla(chosen[index], mesh, type)
+                spec = specs.get((type, near._abstract.hlo(type.rank)), near.spec)
                 all_named &= is_same
-            found.append(asked)
+            found.append(NamedSharding(mesh, asked.spec if asked else spec))
         if not all_named:
-            self._compile(bytecode, dataclasses.replace(options, out_shardings=tuple(found)))
+            fixed = tuple(result._abstract for result in found)
+            self._compile(dataclasses.replace(options, out_shardings=fixed))
         return found
 
-    def run_to_end(self, buffers: Sequence[Buffer]) -> tuple[list[Buffer], list[CheckError]]:
-        """The results, and the checks that failed."""
-        if self._effects is None:
-            return self.run(buffers), []
-        return self._effects.run(lambda: pjrt.run_to_end(self.loaded, buffers, self._handlers))
+    def run(self, buffers: Sequence[Buffer]) -> tuple[list[Buffer], list[CheckError]]:
+        """The results, which may not be ready yet, and the checks that failed.
 
-    def _run_checked(self, buffers: Sequence[Buffer]) -> list[Buffer]:
-        results, failures = self.run_to_end(buffers)
-        if failures:
-            raise failures[0]
-        return results
+        A program that prints or checks runs to its end. This may raise `pjrt.XlaError`.
+        """
+        if self.effects is None:
+            return pjrt.run(self.loaded, buffers, self.handlers), []
+        return self.effects.run(lambda: pjrt.run_to_end(self.loaded, buffers, self.handlers))
 
 
-def _load(program: Specialized, plan: pjrt.Plan) -> pjrt.LoadedExecutable:
-    bytecode = program.bytecode
-    if program.effects is not None:
-        return pjrt.compile(bytecode, plan, program.effects.callbacks)
-    # GPUs in several processes tune a program together, so none of them may skip the compile.
-    if not disk_cache.is_on() or len({device.process_index for device in plan.devices}) > 1:
-        return pjrt.compile(bytecode, plan)
-    # The shardings are in the bytecode.
-    target = repr((list(map(pjrt.describe_device, plan.devices)), plan.open_results))
-    name = disk_cache.key(bytecode, target, plan.flags)
-    if (stored := disk_cache.read(name)) is not None:
-        with contextlib.suppress(pjrt.XlaError):
-            return pjrt.deserialize(stored, plan)
-    loaded = pjrt.compile(bytecode, plan)
-    with contextlib.suppress(pjrt.XlaError):
-        disk_cache.write(name, loaded.serialize())
-    return loaded
+def _register_custom_calls(bytecode: bytes, platform: str) -> None:
+    """Our kernels and other producers' modules call the vendors' code by the same names."""
+    if platform == "cpu" and b"lapack_" in bytecode:
+        pjrt.register_lapack()
+    if platform == "gpu" and (b"cusolver_" in bytecode or b"cu_lu_pivots" in bytecode):
+        cuda.register_solvers()
+    if platform == "gpu" and b"xla_ffi_python_gpu" in bytecode:
+        cuda.register_callbacks()

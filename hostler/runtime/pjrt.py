@@ -10,17 +10,13 @@ import ctypes
 import functools
 import importlib
 import math
-import os
+import re
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-
-# XLA reads this once, as it loads. Its failures reach us as exceptions, so its log is only noise.
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-
 from jaxlib import version as _version
 from jaxlib import xla_client as _xla_client
 
@@ -35,10 +31,12 @@ Buffer = Any
 LoadedExecutable = Any
 HloSharding = Any
 
-JAXLIB_VERSION: str = _version.__version__
-_IS_0_10 = JAXLIB_VERSION.startswith("0.10.")
+JAXLIB_VERSION = tuple(map(int, re.findall("[0-9]+", _version.__version__)))
+_IS_0_10 = JAXLIB_VERSION < (0, 11)
 
 XlaError: type[Exception] = _jax.JaxRuntimeError
+# A deleted buffer gives a ValueError.
+RUN_ERRORS = (XlaError, ValueError)
 TreeRegistry = _jax.pytree.PyTreeRegistry
 TreeDef = Any
 AttributeKey = _jax.pytree.GetAttrKey
@@ -110,15 +108,8 @@ class Tiled(_jax.GSPMDSharding):  # type: ignore[misc]
         return self._hlo_sharding
 
 
-def tiling(counts: Sequence[int], mesh_shape: Sequence[int], order: Sequence[int]) -> HloSharding:
-    """`counts` parts along each axis, dealt to a mesh whose axes are taken in `order`."""
-    if math.prod(counts) == 1:
-        return xla_client.HloSharding.replicate()
-    copies = math.prod(mesh_shape) // math.prod(counts)
-    if copies == 1:
-        return xla_client.HloSharding.iota_tile(counts, mesh_shape, order)
-    kinds = [xla_client.OpSharding.Type.REPLICATED]
-    return xla_client.HloSharding.iota_tile([*counts, copies], mesh_shape, order, kinds)
+def hlo_sharding(text: str) -> HloSharding:
+    return xla_client.HloSharding.from_string(text)
 
 
 def tile_grid(sharding: HloSharding) -> np.ndarray[Any, Any] | None:
@@ -331,9 +322,8 @@ def register_lapack() -> None:
     lapack.prepare_lapack_call("potrf_ffi", np.float32)
 
 
-def runner(
-    executable: LoadedExecutable, handlers: Sequence[Any]
-) -> Callable[[Sequence[Buffer]], list[Buffer]]:
-    """A function that starts a run and returns its results, which may not be ready yet."""
-    execute, listed = executable.execute_sharded, list(handlers)
-    return lambda buffers: execute(buffers).consume_with_handlers(listed)
+def run(
+    executable: LoadedExecutable, buffers: Sequence[Buffer], handlers: Sequence[Any]
+) -> list[Buffer]:
+    """Starts a run and returns its results, which may not be ready yet."""
+    return executable.execute_sharded(buffers).consume_with_handlers(handlers)

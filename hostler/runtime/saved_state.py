@@ -317,6 +317,6 @@ def _restore(saved: _Saved, place: Any, model: Any) -> Any:
             raise error(f"{what} is {type} in the checkpoint, and {wanted} in like")
     found = resolve_place(place)
     if isinstance(found, NamedSharding):
-        found._check(type, what)
+        found._abstract.check(type, what)
     placed = Placed(type, found, place is not None)
     return Array(buffers.from_reader(saved.read, placed), placed)

@@ -5,65 +5,21 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from hostler.errors import ArgumentError, DeviceError, ShapeError
-from hostler.ir.ops import Split, check_split
 from hostler.ir.types import TensorType
 from hostler.runtime import devices as device_registry
 from hostler.runtime import pjrt
 from hostler.runtime.devices import Device, DeviceLike
+from hostler.specialize.shardings import AbstractSharding, MeshAxes, PartitionSpec
+from hostler.specialize.target import Target
 
 Index = tuple[slice, ...]
-
-
-class PartitionSpec:
-    """For each axis of an array, the mesh axis that splits it, a tuple of them, or None.
-
-    Axes that are left out are not split, so `P("data")` equals `P("data", None)`, and `P()` asks
-    for a whole copy on each device.
-    """
-
-    __module__ = "hostler"
-    __slots__ = ("_given", "_split")
-
-    def __init__(self, *axes: str | Sequence[str] | None) -> None:
-        split = []
-        for axis in axes:
-            names = () if axis is None else axis if isinstance(axis, tuple | list) else (axis,)
-            if not all(isinstance(name, str) for name in names):
-                raise ArgumentError(
-                    f"a PartitionSpec holds names of mesh axes, tuples of them and None, "
-                    f"not {axis!r}"
-                )
-            split.append(tuple(map(str, names)))
-        self._given = tuple(names[0] if len(names) == 1 else names or None for names in split)
-        while split and not split[-1]:
-            split.pop()
-        self._split: Split = tuple(split)
-        check_split(self._split)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._given)
-
-    def __len__(self) -> int:
-        return len(self._given)
-
-    def __getitem__(self, axis: Any) -> Any:
-        return self._given[axis]
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, PartitionSpec) and self._split == other._split
-
-    def __hash__(self) -> int:
-        return hash(self._split)
-
-    def __repr__(self) -> str:
-        return f"P({', '.join(map(repr, self._given))})"
 
 
 P = PartitionSpec
@@ -81,6 +37,7 @@ class Mesh:
     platform: str
     kind: str
     _flat: tuple[Device, ...]
+    _axes: MeshAxes
 
     def __new__(cls, devices: Any, axis_names: str | Sequence[str]) -> Mesh:
         names, grid = _axis_names(axis_names), np.array(devices, object)
@@ -100,7 +57,8 @@ class Mesh:
         self.devices = np.array(flat, object).reshape(grid.shape)
         self.devices.flags.writeable = False
         self.axis_names, self._flat = names, flat
-        self.shape = MappingProxyType(dict(zip(names, grid.shape, strict=True)))
+        self._axes = tuple(zip(names, grid.shape, strict=True))
+        self.shape = MappingProxyType(dict(self._axes))
         self.size, self.platform, self.kind = grid.size, flat[0].platform, flat[0].kind
         return cls._interned.setdefault((flat, grid.shape, names), self)
 
@@ -161,6 +119,7 @@ class NamedSharding:
     mesh: Mesh
     spec: PartitionSpec
     platform: str
+    _abstract: AbstractSharding
 
     def __new__(cls, mesh: Mesh, spec: PartitionSpec) -> NamedSharding:
         if not isinstance(mesh, Mesh) or not isinstance(spec, PartitionSpec):
@@ -169,20 +128,14 @@ class NamedSharding:
         found = cls._interned.get((mesh, spec))
         if found is not None:
             return found
-        for name in (name for names in spec._split for name in names):
-            if name not in mesh.shape:
-                raise ArgumentError(
-                    f"{spec} names the axis {name!r}, which the mesh does not have",
-                    f"its axes are {', '.join(map(repr, mesh.axis_names))}; "
-                    "an axis of size 1 splits nothing",
-                )
         self = super().__new__(cls)
         self.mesh, self.spec, self.platform = mesh, PartitionSpec(*spec._split), mesh.platform
+        self._abstract = AbstractSharding(mesh._axes, self.spec)
         return cls._interned.setdefault((mesh, spec), self)
 
     @property
     def is_fully_replicated(self) -> bool:
-        return math.prod(self._counts(len(self.spec))) == 1
+        return math.prod(self._abstract.counts(len(self.spec))) == 1
 
     @property
     def is_fully_addressable(self) -> bool:
@@ -191,33 +144,19 @@ class NamedSharding:
 
     def shard_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of each device's block of an array of this shape."""
-        self._check(TensorType(shape, np.dtype(np.float32)), "an array", f"of shape {tuple(shape)}")
-        return tuple(n // count for n, count in zip(shape, self._counts(len(shape)), strict=True))
-
-    def _check(self, type: TensorType, what: str = "an array", shown: str = "") -> None:
-        check_split(self.spec._split, type, what)
-        for axis, (size, count) in enumerate(zip(type.shape, self._counts(type.rank), strict=True)):
-            if isinstance(size, int) and size % count:
-                raise ShapeError(
-                    f"{self.spec} splits axis {axis} of {what} {shown or type} into {count} parts, "
-                    f"and {count} does not divide {size}",
-                    f"the mesh is {self.mesh}; pad the array, or split another axis",
-                )
-
-    def _counts(self, rank: int) -> list[int]:
-        """Into how many parts each axis is split."""
-        counts = [math.prod(self.mesh.shape[n] for n in names) for names in self.spec._split]
-        return counts + [1] * (rank - len(counts))
-
-    def _order(self) -> list[int]:
-        """The mesh axes that split the array, in its order, then those that repeat it."""
-        used = [self.mesh.axis_names.index(name) for names in self.spec._split for name in names]
-        return used + [axis for axis in range(len(self.mesh.shape)) if axis not in used]
+        self._abstract.check(
+            TensorType(shape, np.dtype(np.float32)), "an array", f"of shape {tuple(shape)}"
+        )
+        return tuple(
+            n // count for n, count in zip(shape, self._abstract.counts(len(shape)), strict=True)
+        )
 
     def _tiles(self, rank: int) -> np.ndarray[Any, Any]:
         """For each device: which part of each axis it holds, then which copy of that block."""
         positions = np.arange(self.mesh.size).reshape(self.mesh.devices.shape)
-        return _coordinates(positions.transpose(self._order()).reshape(*self._counts(rank), -1))
+        return _coordinates(
+            positions.transpose(self._abstract.order()).reshape(*self._abstract.counts(rank), -1)
+        )
 
     @functools.lru_cache(maxsize=4096)  # noqa: B019
     def _blocks(self, shape: tuple[int, ...]) -> dict[Device, tuple[Index, int]]:
@@ -233,12 +172,12 @@ class NamedSharding:
             )
         }
 
-    def _for_xla(self, rank: int) -> pjrt.HloSharding:
-        return pjrt.tiling(self._counts(rank), self.mesh.devices.shape, self._order())
-
     @functools.lru_cache(maxsize=4096)  # noqa: B019
     def _for_jaxlib(self, rank: int) -> Any:
-        return pjrt.Tiled([device._handle for device in self.mesh._flat], self._for_xla(rank))
+        return pjrt.Tiled(
+            [device._handle for device in self.mesh._flat],
+            pjrt.hlo_sharding(self._abstract.hlo(rank)),
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NamedSharding, (self.mesh, self.spec)
@@ -287,7 +226,7 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 # Where an array lies, and where a program runs.
 Place = Device | NamedSharding
-Target = Device | Mesh
+DeviceOrMesh = Device | Mesh
 PlaceLike = DeviceLike | NamedSharding | Mesh
 
 
@@ -300,11 +239,17 @@ def resolve_place(given: PlaceLike) -> Place:
     return replicated(given) if isinstance(given, Mesh) else device_registry.resolve(given)
 
 
-def target_of(place: Place) -> Target:
+def devices_of(place: Place) -> DeviceOrMesh:
     return place.mesh if isinstance(place, NamedSharding) else place
 
 
-def check_target(device: Any, mesh: Any) -> None:
+def target_of(device: DeviceOrMesh) -> Target:
+    if isinstance(device, Mesh):
+        return device.local_devices[0]._target._replace(mesh=device._axes)
+    return device._target
+
+
+def check_device_or_mesh(device: Any, mesh: Any) -> None:
     if mesh is not None and not isinstance(mesh, Mesh):
         raise ArgumentError(f"mesh is a Mesh, from hl.make_mesh, not a {type(mesh).__name__}")
     if mesh is not None and device is not None:

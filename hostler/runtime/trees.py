@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import numbers
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -22,8 +23,21 @@ _registry = pjrt.TreeRegistry()
 _registering = threading.Lock()
 _known_types: set[type] = set()
 
-# Takes a dataclass that `flatten` has not met yet for a leaf. For dispatch, which checks leaves.
-flatten_quickly: Callable[[Any], tuple[list[Any], TreeDef]] = _registry.flatten
+
+def fingerprint(x: Any, depth: int = 0) -> Hashable:
+    """Tells apart static values that `==` does not, such as 1 and 1.0 within a dataclass."""
+    parts: Iterable[Any] = ()
+    if isinstance(x, numbers.Number | str):
+        return type(x), x if isinstance(x, int | str) else repr(x)
+    if isinstance(x, set | frozenset):
+        return frozenset(fingerprint(item, depth + 1) for item in x)
+    if isinstance(x, tuple | list | dict):
+        parts = x.items() if isinstance(x, dict) else x
+    elif type(x).__eq__ is not object.__eq__:
+        slots = [getattr(x, name, None) for name in getattr(x, "__slots__", ())]
+        parts = [*slots, *getattr(x, "__dict__", {}).values()]
+    # The limit stops a walk through objects that hold each other.
+    return type(x), *(fingerprint(part, depth + 1) for part in parts if depth < 16)
 
 
 def _register_dataclass(cls: Any) -> None:
@@ -41,8 +55,7 @@ def _register_dataclass(cls: Any) -> None:
                     f"the static field {cls.__name__}.{name} must be hashable, "
                     f"and a {type(value).__name__} is not"
                 )
-        # The types tell 1, 1.0 and True apart.
-        structure = tuple(held), fixed, tuple(type(value) for _, value in fixed)
+        structure = tuple(held), fixed, tuple(fingerprint(value) for _, value in fixed)
         return [(pjrt.AttributeKey(name), child) for name, child in held.items()], structure
 
     def rebuild(structure: Any, children: Iterable[Any]) -> Any:
@@ -92,13 +105,13 @@ def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], TreeDef]:
             if isinstance(error, Error) or "sorting" not in str(error):
                 raise
             raise TraceError("the keys of a dict in a tree must be of a type that sorts") from None
+        if _known_types.issuperset(map(type, leaves)) and len(_known_types) == known:
+            return leaves, structure
         with _registering:
             for cls in set(map(type, leaves)) - _known_types:
                 if dataclasses.is_dataclass(cls):
                     _register_dataclass(cls)
                 _known_types.add(cls)
-            if len(_known_types) == known:
-                return leaves, structure
 
 
 def paths(structure: TreeDef) -> list[str]:

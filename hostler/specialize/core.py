@@ -1,37 +1,41 @@
-"""Fits a portable artifact to one call on one device or mesh, just before it is compiled."""
+"""Fits an entry point to one call on one target, just before XLA compiles it."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hostler.compiler import mlir, mlir_types, modules, platforms, refine
+from hostler.artifact.signature import Entry
+from hostler.compiler import mlir, mlir_types, modules, platforms
 from hostler.errors import ArgumentError
 from hostler.ir.types import TensorType
-from hostler.runtime import pjrt
-from hostler.runtime.sharding import Mesh, NamedSharding, Target
-from hostler.specialize import partition
-from hostler.specialize.tuning import may_gain, tune
+from hostler.specialize import partition, tuning
+from hostler.specialize.shardings import AbstractSharding
+from hostler.specialize.target import Target
 
 if TYPE_CHECKING:
-    from hostler.specialize.kernels.effects import HostEffects
-    from hostler.specialize.kernels.table import Choice
+    from hostler.specialize.kernels.table import Choice, Site
+
+_TUNING = "tuning"
+# An artifact names each kind of op that it holds, so most need no closer look.
+_SITE_NAMES = (b"composite_v", b"cholesky_v", b"triangular_solve_v")
 
 
 @dataclass(frozen=True)
 class Options:
-    """`kernels="portable"` keeps vendor kernels out. `donated` inputs may become outputs.
+    """`kernels="portable"` keeps kernels and tuning out. `donated` inputs may become outputs.
 
-    `symbolic` says that the artifact has sizes to fix. On a mesh each input has a sharding, and
-    each output has one or None, which leaves it to the partitioner.
+    On a mesh each input has a sharding, and each output has one or None, which leaves it to the
+    partitioner. `refused` has some of `Specialized.optional` to leave out, each with the reason.
     """
 
     kernels: str = "auto"
     donated: tuple[int, ...] = ()
-    symbolic: bool = False
-    in_shardings: tuple[NamedSharding, ...] = ()
-    out_shardings: tuple[NamedSharding | None, ...] = ()
+    in_shardings: tuple[AbstractSharding, ...] = ()
+    out_shardings: tuple[AbstractSharding | None, ...] = ()
+    refused: tuple[tuple[str, str], ...] = ()
 
     def __post_init__(self) -> None:
         if self.kernels not in ("auto", "portable"):
@@ -40,65 +44,75 @@ class Options:
 
 class Specialized(NamedTuple):
     bytecode: bytes
+    output_types: Sequence[TensorType]
     # XLA's flags for this compile.
     flags: dict[str, Any]
     choices: Sequence[Choice] = ()
-    effects: HostEffects | None = None
+    # The prints and checks, by the index of their callbacks.
+    effects: Sequence[Site] = ()
     tuning: Sequence[str] = ()
-
-
-# An artifact names each kind of op that it holds, so most need no closer look.
-_SITE_NAMES = (b"composite_v", b"cholesky_v", b"triangular_solve_v")
+    # A key for each kernel, and for the tuning: the program also runs without any of them.
+    optional: Sequence[str] = ()
 
 
 def specialize(
-    bytecode: bytes,
+    entry: Entry,
     input_types: Sequence[TensorType],
-    output_types: Sequence[TensorType],
     target: Target,
-    options: Options,
+    options: Options = Options(),
 ) -> Specialized:
-    """The order is: fix the sizes, then swap kernels, then mark shardings and donations."""
-    mesh, device = (target, target.local_devices[0]) if isinstance(target, Mesh) else (None, target)
+    """The order is: fix the sizes, swap kernels, tune, then mark shardings and donations.
+
+    `input_types` are those of the arguments and then of the weights, with no symbolic size.
+    """
+    signature, bytecode, mesh = entry.signature, entry.bytecode, target.mesh
+    assert signature is not None
+    output_types, symbolic = signature.output_types, signature.is_symbolic
+    if entry.self_contained:
+        from hostler.artifact.entries import fixed_entry
+
+        (bytecode, output_types), symbolic = fixed_entry(entry, input_types), False
     has_sites = any(name in bytecode for name in _SITE_NAMES)
-    tunes = device.platform == "gpu" and options.kernels == "auto" and may_gain(bytecode)
-    if b"lapack_" in bytecode and device.platform == "cpu":
-        # Another producer's module may call LAPACK by name.
-        pjrt.register_lapack()
+    tunes = target.platform == "gpu" and options.kernels == "auto" and tuning.may_gain(bytecode)
     branches = platforms.BY_PLATFORM.encode() in bytecode
-    if not (options.symbolic or options.donated or has_sites or tunes or mesh or branches):
-        return Specialized(bytecode, {})
-    # The kernels load with the first program that may need them.
+    if not (symbolic or options.donated or has_sites or tunes or mesh or branches):
+        return Specialized(bytecode, output_types, {})
+    # These load with the first program that may need them.
+    from hostler.compiler.refine import fix_sizes_as_declared
     from hostler.specialize.kernels.swap import Swapper
 
     with mlir.context():
-        module = mlir.deserialize(bytecode)
+        module, refused = mlir.deserialize(bytecode), dict(options.refused)
         if branches:
-            platforms.keep_branches_for(module, device.platform)
-        if options.symbolic:
-            refine.fix_sizes_as_declared(module, input_types, output_types)
+            platforms.keep_branches_for(module, target.platform)
+        if symbolic:
+            sizes = signature.bind(input_types[: len(signature.inputs)])
+            output_types = [type.substitute(sizes) for type in output_types]
+            fix_sizes_as_declared(module, input_types, output_types)
         if partition.CONSTRAINT.encode() in bytecode:
             partition.apply_constraints(module, mesh)
         forbidden = 'kernels="portable"' if options.kernels == "portable" else None
-        if mesh and mesh.size > 1:
+        if math.prod(dict(mesh).values()) > 1:
             forbidden = forbidden or partition.NO_KERNELS
             partition.guard_scatters(module, mesh)
-        swapper = Swapper(module, device, forbidden)
+        swapper = Swapper(module, target, forbidden, refused)
         if has_sites:
             swapper.run()
-        flags, tuning = tune(module) if tunes else ({}, [])
+        flags, notes = tuning.tune(module) if tunes and _TUNING not in refused else ({}, [])
+        optional = [*swapper.swapped, *([_TUNING] if notes else [])]
+        notes += [refused[_TUNING]] if _TUNING in refused else []
         if mesh:
             partition.mark_main(
                 module, options.in_shardings, options.out_shardings, options.donated
             )
-            if swapper.effects.callbacks:
+            if swapper.effects:
                 partition.run_effects_once(module)
         elif options.donated:
             _alias_donated(module, input_types, output_types, options.donated)
-        effects = swapper.effects if swapper.effects.callbacks else None
-        return Specialized(
-            mlir.serialize(module, mlir.NEWEST_VERSION), flags, swapper.choices, effects, tuning
-        )
+        bytecode = mlir.serialize(module, mlir.NEWEST_VERSION)
+    return Specialized(
+        bytecode, output_types, flags, swapper.choices, swapper.effects, notes, optional
+    )
 
 
 def _alias_donated(

@@ -12,14 +12,14 @@ from hostler.compiler.mlir import ir, stablehlo
 from hostler.errors import ArtifactError, DTypeError
 from hostler.ir import ops
 from hostler.ir.types import TensorType
-from hostler.runtime.sharding import Mesh, NamedSharding, PartitionSpec
+from hostler.specialize.shardings import AbstractSharding, MeshAxes, PartitionSpec
 
 CONSTRAINT = "hostler.sharding_constraint"
 NO_KERNELS = "XLA cannot partition a vendor kernel, and would gather its operands on each device"
 _SHARDING = "mhlo.sharding"
 
 
-def apply_constraints(module: mlir.Module, mesh: Mesh | None) -> None:
+def apply_constraints(module: mlir.Module, mesh: MeshAxes) -> None:
     """Gives each constraint its meaning on this mesh. With none, takes them out."""
     for op in list(modules.operations(module)):
         if op.name != "stablehlo.composite" or modules.text_of(op, "name") != CONSTRAINT:
@@ -28,27 +28,27 @@ def apply_constraints(module: mlir.Module, mesh: Mesh | None) -> None:
             continue
         constraint, type = _read_constraint(op)
         value = op.operands[0]
-        if mesh is not None:
-            sharding = NamedSharding(mesh, PartitionSpec(*constraint.split))
-            sharding._check(type, "the constrained array")
+        if mesh:
+            sharding = AbstractSharding(mesh, PartitionSpec(*constraint.split))
+            sharding.check(type, "the constrained array")
             value = _marked(value, sharding, constraint.open, op)
         op.results[0].replace_all_uses_with(value)
         op.erase()
 
 
-def _marked(value: Any, sharding: NamedSharding, open_axes: Sequence[int], reader: Any) -> Any:
+def _marked(value: Any, sharding: AbstractSharding, open_axes: Sequence[int], reader: Any) -> Any:
     with ir.InsertionPoint(reader), reader.location:
         call = stablehlo.CustomCallOp([value.type], [value], "Sharding")
-    modules.set_text(call, _SHARDING, str(sharding._for_xla(value.type.rank)))
+    modules.set_text(call, _SHARDING, sharding.hlo(value.type.rank))
     if open_axes:
         listed = ",".join(map(str, open_axes))
         modules.set_text(call, "backend_config", f"unspecified_dims=[{listed}]")
     return call.result
 
 
-def guard_scatters(module: mlir.Module, mesh: Mesh) -> None:
+def guard_scatters(module: mlir.Module, mesh: MeshAxes) -> None:
     """Steers around two faults of XLA with a scatter of few writes."""
-    whole = NamedSharding(mesh, PartitionSpec())
+    whole, devices = AbstractSharding(mesh, PartitionSpec()), math.prod(dict(mesh).values())
     for op in [op for op in modules.operations(module) if op.name == "stablehlo.scatter"]:
         numbers = stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"])
         count = len(op.results)
@@ -57,7 +57,7 @@ def guard_scatters(module: mlir.Module, mesh: Mesh) -> None:
             value = op.operands[place]
             shape = value.type.shape
             inner = [numbers.index_vector_dim] if place == count else numbers.update_window_dims
-            free = [a for a, size in enumerate(shape) if a in inner or size % mesh.size == 0]
+            free = [a for a, size in enumerate(shape) if a in inner or size % devices == 0]
             if len(free) < len(shape):
                 op.operands[place] = _marked(value, whole, free, op)
         # A device that a lone write misses puts back what it read there. Before jaxlib 0.12, XLA
@@ -89,8 +89,8 @@ def _read_constraint(op: Any) -> tuple[ops.ShardingConstraint, TensorType]:
 
 def mark_main(
     module: mlir.Module,
-    inputs: Sequence[NamedSharding | None],
-    outputs: Sequence[NamedSharding | None],
+    inputs: Sequence[AbstractSharding | None],
+    outputs: Sequence[AbstractSharding | None],
     donated: Sequence[int],
 ) -> None:
     """The partitioner chooses where there is None, and XLA then finds a use for what is donated."""
@@ -102,7 +102,7 @@ def mark_main(
             held.pop(_SHARDING, None)
             held.pop("tf.aliasing_output", None)
             if sharding is not None:
-                held[_SHARDING] = ir.StringAttr.get(str(sharding._for_xla(type.rank)))
+                held[_SHARDING] = ir.StringAttr.get(sharding.hlo(type.rank))
         for index in donated if which == "arg_attrs" else ():
             attributes[index]["jax.buffer_donor"] = ir.BoolAttr.get(True)
         main.attributes[which] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))

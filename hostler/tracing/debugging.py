@@ -11,9 +11,10 @@ from hostler.errors import ArgumentError
 from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit_all
 from hostler.ir.graph import Value
-from hostler.runtime import dispatch, trees
+from hostler.runtime import trees
 from hostler.runtime.array import ArrayLike
 from hostler.runtime.conversion import is_array_like
+from hostler.runtime.launch import DEBUG_NANS
 from hostler.tracing import values
 from hostler.tracing.eager import staged
 
@@ -80,13 +81,13 @@ def check(pred: ArrayLike, message: str = "a check failed", /, *args: Any, **kwa
 
 @contextlib.contextmanager
 def debug_nans(enabled: bool = True) -> Iterator[None]:
-    """Within the block, a call whose results hold a new NaN raises a `CheckError`.
+    """Within the block, in this thread, a call whose results hold a new NaN raises a `CheckError`.
 
     It names the op and the user's line where the first NaN arose, in a backward pass too. Calls
     are slower, and donate nothing. HOSTLER_DEBUG_NANS=1 turns this on for the whole process.
     """
-    before, dispatch.Launcher.finds_nans = dispatch.Launcher.finds_nans, enabled
+    token = DEBUG_NANS.set(enabled)
     try:
         yield
     finally:
-        dispatch.Launcher.finds_nans = before
+        DEBUG_NANS.reset(token)

@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import numpy as np
 
-from hostler.errors import Error, TraceError, user_facing
+from hostler.errors import TraceError, user_facing
 from hostler.ir import dtypes
 from hostler.ir.builder import TraceNotes, state
 from hostler.ir.graph import Value
 from hostler.runtime import trees
 from hostler.runtime.array import Array
-from hostler.runtime.conversion import elements, host_array
-from hostler.runtime.dispatch import Launcher, describe_argument, launcher_for, parameter_for
+from hostler.runtime.conversion import (
+    Source,
+    elements,
+    host_array,
+    parameter_for,
+)
+from hostler.runtime.dispatch import Args, Dispatcher, Kwargs
+from hostler.runtime.launch import Callee, Launcher
 from hostler.tracing import tracer
+from hostler.tracing.callee import callee_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Each executable holds memory mappings, of which a process may have only so many.
-MAX_EAGER_PROGRAMS = 2048
-_eager: OrderedDict[Hashable, Launcher] = OrderedDict()
-_eager_lock = threading.Lock()
 _DOUBLED = {dtypes.float32: dtypes.float64, dtypes.complex64: dtypes.complex128}
 
 
@@ -54,7 +54,7 @@ def freeze(option: Any) -> Any:
         raise TraceError(
             f"a static argument must be hashable, and a {cls.__name__} is not"
         ) from None
-    return cls, option
+    return option, trees.fingerprint(option)
 
 
 def _as_arrays(result: Any) -> Any:
@@ -86,72 +86,63 @@ def operation(*arrays: str, lists: str | tuple[str, ...] = ()) -> _Decorator:
 
 
 def _operation(operands: dict[str, bool], function: Callable[P, Any]) -> Callable[P, Any]:
-    code = function.__code__
-    positional = code.co_varnames[: code.co_argcount]
-    variadic = (
-        code.co_varnames[code.co_argcount + code.co_kwonlyargcount]
-        if code.co_flags & inspect.CO_VARARGS
-        else ""
-    )
-
-    def run_eagerly(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # The common call, with only arrays that are on a device, is known by their places.
-        places = (function, *[x._placed if type(x) is Array else None for x in args])
-        if not kwargs and (launcher := _eager.get(places)):
-            return launcher([x._data for x in args])
-        names = [*positional, *[variadic] * (len(args) - len(positional))]
-        given: dict[Any, Any] = dict(enumerate(args))
-        given.update(kwargs)
-        dynamic, slots, static = [], [], []
-        for slot, argument in given.items():
-            takes_one = operands.get(names[slot] if isinstance(slot, int) else slot)
-            if takes_one is None or _fits_no_buffer(argument):
-                static.append((slot, freeze(argument)))
-                continue
-            slots.append(slot)
-            dynamic.append(_eager_operand(argument, takes_one, given))
-        leaves, structure = trees.flatten(dynamic)
-        described = [describe_argument(leaf) for leaf in leaves]
-        sources = [source for source, _ in described]
-        is_common = not (kwargs or static or None in places)
-        key = places if is_common else (function, tuple(slots), tuple(static), structure, *sources)
-        launcher = _eager.get(key)
-        if launcher is None:
-
-            def on_arrays(*arrays: Array) -> Any:
-                filled = given | dict(zip(slots, structure.unflatten(arrays), strict=True))
-                return function(*[filled.pop(index) for index in range(len(args))], **filled)
-
-            labels = [
-                (names[slot] if isinstance(slot, int) else slot) + path
-                for slot, tree in zip(slots, dynamic, strict=True)
-                for path in trees.paths(trees.flatten(tree)[1])
-            ]
-            traced = tracer.trace(on_arrays, list(map(parameter_for, sources)), labels)
-            # The next call may come from another line.
-            int_uses = tuple((index, dtype, None) for index, dtype, _ in traced.int_uses)
-            traced = dataclasses.replace(traced, int_uses=int_uses)
-            launcher = launcher_for(traced, sources, kwargs.get("device"))
-            launcher.lines_are_stale = True
-            with _eager_lock:
-                _eager[key] = launcher
-                if len(_eager) > MAX_EAGER_PROGRAMS:
-                    _eager.popitem(last=False)
-        return launcher([held for _, held in described])
-
-    @functools.wraps(function)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
-        try:
-            if state.builder is None:
-                return run_eagerly(args, kwargs)
-            return _as_arrays(function(*args, **kwargs))
-        except Error as error:
-            error.without_our_frames()
-            raise
-
+    dispatch = _Operation(function, operands).__call__
     # Users get an `Array` where the function gives a `Value`.
     function.__annotations__.pop("return", None)
-    return wrapper
+    return functools.wraps(function)(lambda *args, **kwargs: dispatch(*args, **kwargs))
+
+
+class _Operation(Dispatcher):
+    """`operands` says, of each parameter that is passed at run time, whether it is one array."""
+
+    def __init__(self, function: Callable[..., Any], operands: dict[str, bool]) -> None:
+        super().__init__()
+        self._function, self._operands = function, operands
+
+    def _name(self, slot: int | str) -> str:
+        code = self._function.__code__
+        if isinstance(slot, str) or slot < code.co_argcount:
+            return slot if isinstance(slot, str) else code.co_varnames[slot]
+        is_variadic = code.co_flags & inspect.CO_VARARGS
+        return code.co_varnames[code.co_argcount + code.co_kwonlyargcount] if is_variadic else ""
+
+    def _split(self, args: Args, kwargs: Kwargs) -> tuple[list[Any], list[Any], list[Any]]:
+        """The operands' positions or names, the operands, and keys for the other arguments."""
+        given: dict[Any, Any] = dict(enumerate(args), **kwargs)
+        slots, dynamic, static = [], [], []
+        for slot, argument in given.items():
+            takes_one = self._operands.get(self._name(slot))
+            if takes_one is None or _fits_no_buffer(argument):
+                static.append((slot, freeze(argument)))
+            else:
+                slots.append(slot)
+                dynamic.append(_eager_operand(argument, takes_one, given))
+        return slots, dynamic, static
+
+    def _flatten(self, args: Args, kwargs: Kwargs) -> tuple[list[Any], Hashable]:
+        slots, dynamic, static = self._split(args, kwargs)
+        leaves, structure = trees.flatten(dynamic)
+        return leaves, (structure, *slots, *static)
+
+    def _callee(self, args: Args, kwargs: Kwargs, sources: Sequence[Source]) -> Callee:
+        slots, dynamic, _ = self._split(args, kwargs)
+
+        def on_arrays(*arrays: Array) -> Any:
+            filled: dict[Any, Any] = dict(enumerate(args), **kwargs)
+            filled.update(zip(slots, trees.flatten(dynamic)[1].unflatten(arrays), strict=True))
+            return self._function(*[filled.pop(index) for index in range(len(args))], **filled)
+
+        labels = [
+            self._name(slot) + path
+            for slot, tree in zip(slots, dynamic, strict=True)
+            for path in trees.paths(trees.flatten(tree)[1])
+        ]
+        parameters = list(map(parameter_for, sources))
+        traced = tracer.trace(on_arrays, parameters, labels)
+        return callee_of(traced, parameters, kwargs.get("device"))._replace(any_line=True)
+
+    def _add_call(self, args: Args, kwargs: Kwargs) -> Any:
+        return _as_arrays(self._function(*args, **kwargs))
 
 
 def _fits_no_buffer(argument: Any) -> bool:
@@ -188,6 +179,6 @@ def staged(function: Callable[P, T]) -> Callable[P, T]:
         traced = tracer.trace(
             lambda: function(*args, **kwargs), (), notes=TraceNotes(runs_once=True)
         )
-        return launcher_for(traced, ())([])
+        return Launcher(callee_of(traced), ()).run([])
 
     return user_facing(wrapper)

@@ -12,19 +12,20 @@ from hostler.artifact import versions
 from hostler.artifact.artifact import Artifact, check_portable, check_weight_name, frozen_copy
 from hostler.artifact.bundle import Contents
 from hostler.artifact.portable import compile_graph
-from hostler.artifact.signature import Entry, Port, Signature, symbols
+from hostler.artifact.signature import Entry, Signature, symbols
 from hostler.compiler import modules
 from hostler.errors import ArgumentError, user_facing
 from hostler.ir import symbolic, verifier
 from hostler.ir.graph import Graph, Value
-from hostler.ir.ops import Split, check_split
+from hostler.ir.ops import Split
 from hostler.ir.specs import Bounds
-from hostler.ir.types import TensorType
 from hostler.runtime import placement, tree_json, trees
 from hostler.runtime.array import Array
-from hostler.runtime.conversion import Weak
-from hostler.runtime.sharding import NamedSharding, PartitionSpec
+from hostler.runtime.placement import RequestedSharding
+from hostler.runtime.sharding import NamedSharding
+from hostler.specialize.shardings import PartitionSpec
 from hostler.tracing import program, tracer, values, weight_names
+from hostler.tracing.callee import signature_of
 from hostler.tracing.tracer import Traced
 from hostler.transforms.pipeline import prepare
 
@@ -59,21 +60,22 @@ def export(
         name: (given, *(own or (program.specs_of(given) if isinstance(given, Graph) else ())))
         for name, (given, *own) in _plans(function, specs).items()
     }
-    traces = {name: _trace(plan[0], plan[1:], bounds) for name, plan in plans.items()}
-    known = {s.name for traced, *_ in traces.values() for s in symbols(traced.graph.input_types)}
+    ins, outs = (_by_entry(given, function) for given in (in_shardings, out_shardings))
+    traces = {
+        name: _trace(plan[0], plan[1:], bounds, ins.get(name), outs.get(name))
+        for name, plan in plans.items()
+    }
+    known = {s.name for _, signature in traces.values() for s in symbols(signature.input_types)}
     if unknown := sorted(set(bounds or ()) - known):
         raise ArgumentError(f"bounds names the size {unknown[0]!r}, which no spec has")
-    captures = [x for traced, *_ in traces.values() for x in traced.captures]
+    captures = [x for traced, _ in traces.values() for x in traced.captures]
     weights, names = _weights([plan[0] for plan in plans.values()], captures)
     weight_splits = _weight_splits(weight_shardings or {}, weights, names)
-    ins, outs = (_by_entry(given, function) for given in (in_shardings, out_shardings))
     entries = {}
-    for name, (traced, parameters, weak) in traces.items():
-        verifier.verify(traced.graph)
-        signature = _signature(traced, parameters, weak, [names[x] for x in traced.captures])
-        signature = _with_shardings(
-            signature, traced, plans[name][1:], ins.get(name), outs.get(name), weight_splits
-        )
+    for name, (traced, signature) in traces.items():
+        own = tuple(names[x] for x in traced.captures)
+        splits = tuple(item for item in weight_splits.items() if item[0] in own)
+        signature = dataclasses.replace(signature, weights=own, weight_shardings=splits)
         prepared = prepare(
             traced.graph, not versions.is_newer(versions.FIRST_WITH_COMPOSITES, target)
         )
@@ -96,33 +98,24 @@ def _plans(function: Any, specs: tuple[Any, ...]) -> dict[str, tuple[Any, ...]]:
 
 
 def _trace(
-    given: Exportable, specs: tuple[Any, ...], bounds: Bounds | None
-) -> tuple[Traced, list[tuple[str, Any]], list[bool]]:
-    """The trace, the name and numbered tree of each parameter, and which leaves are weak."""
-    function = program.as_function(given)
+    given: Exportable, specs: tuple[Any, ...], bounds: Bounds | None, ins: Any, outs: Any
+) -> tuple[Traced, Signature]:
+    function, leaves = program.as_function(given), trees.leaves(specs)
     traced, structure = program.trace_specs(function, specs, bounds)
+    verifier.verify(traced.graph)
+    signature = signature_of(
+        traced,
+        [program.parameter_from_spec(leaf, bounds) for leaf in leaves],
+        list(map(_or_its_own, placement.argument_shardings(ins, specs), leaves)),
+        placement.requested_shardings(outs, traced.result_tree, "out_shardings"),
+    )
     names = tracer.leaf_names(function, [0] * len(specs), {})
-    leaves = trees.leaves(specs)
-    weak = [isinstance(program.parameter_from_spec(leaf, bounds), Weak) for leaf in leaves]
-    return traced, list(zip(names, tree_json.numbered(structure), strict=True)), weak
-
-
-def _signature(
-    traced: Traced, parameters: list[tuple[str, Any]], weak: list[bool], weights: list[str]
-) -> Signature:
-    graph = traced.graph
-    inputs = []
-    for index, (value, is_weak) in enumerate(zip(graph.inputs, weak, strict=False)):
-        fits = tuple(dtype for position, dtype, _ in traced.int_uses if position == index)
-        inputs.append(Port(value.name or f"arg{index}", value.type, is_weak, fits))
-    result_names = ["result" + path for path in trees.paths(traced.result_tree)]
-    return Signature(
-        tuple(inputs),
-        tuple(map(Port, result_names, graph.output_types)),
-        tuple((name, tree_json.to_json(tree)) for name, tree in parameters),
-        tree_json.to_json(tree_json.numbered(traced.result_tree)),
-        tuple(weights),
-        symbolic.constraints_of(graph),
+    arguments = map(tree_json.to_json, tree_json.numbered(structure))
+    return traced, dataclasses.replace(
+        signature,
+        parameters=tuple(zip(names, arguments, strict=True)),
+        result=tree_json.to_json(tree_json.numbered(traced.result_tree)),
+        constraints=symbolic.constraints_of(traced.graph),
     )
 
 
@@ -134,50 +127,24 @@ def _by_entry(given: Any, function: Any) -> Mapping[str, Any]:
     return given or {}
 
 
-def _split(wish: Any, like: Any, type: TensorType, what: str) -> Split | None:
-    if wish is None and isinstance(like, Array) and isinstance(like.sharding, NamedSharding):
-        wish = like.sharding
-    if wish is None:
-        return None
-    check_split(split := placement.spec_of(wish)._split, type, what)
-    return split
-
-
-def _with_shardings(
-    signature: Signature,
-    traced: Traced,
-    specs: tuple[Any, ...],
-    in_shardings: Any,
-    out_shardings: Any,
-    weights: Mapping[str, Split],
-) -> Signature:
-    inputs = zip(
-        signature.inputs,
-        placement.argument_shardings(in_shardings, specs),
-        trees.leaves(specs),
-        strict=True,
-    )
-    wishes = placement.wishes(out_shardings, traced.result_tree, "out_shardings")
-    outputs = zip(signature.outputs, wishes, [None] * len(wishes), strict=True)
-    ins, outs = (
-        tuple(p._replace(sharding=_split(w, like, p.type, repr(p.name))) for p, w, like in ports)
-        for ports in (inputs, outputs)
-    )
-    own = tuple((name, split) for name, split in weights.items() if name in signature.weights)
-    return dataclasses.replace(signature, inputs=ins, outputs=outs, weight_shardings=own)
+def _or_its_own(requested: RequestedSharding, example: Any) -> RequestedSharding:
+    own = example.sharding if isinstance(example, Array) else None
+    return own if requested is None and isinstance(own, NamedSharding) else requested
 
 
 def _weight_splits(
     given: Mapping[str, Any], weights: Mapping[str, Any], names: Mapping[Any, str]
 ) -> dict[str, Split]:
     if not isinstance(given, Mapping) or not all(
-        isinstance(wish, PartitionSpec | NamedSharding) for wish in given.values()
+        isinstance(spec, PartitionSpec | NamedSharding) for spec in given.values()
     ):
         raise ArgumentError("weight_shardings maps the name of a weight to a PartitionSpec")
     for name in given:
         check_weight_name(name, weights)
     found = {
-        name: _split(given.get(name), capture.array, capture.type, f"the weight {name!r}")
+        name: placement.split_of(
+            _or_its_own(given.get(name), capture.array), capture.type, f"the weight {name!r}"
+        )
         for capture, name in names.items()
     }
     return {name: split for name, split in sorted(found.items()) if split}

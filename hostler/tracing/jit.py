@@ -4,38 +4,50 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import threading
 import types
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
+from weakref import WeakValueDictionary
 
-from hostler.dsl.sharding import with_sharding_constraint
-from hostler.errors import ArgumentError, Error, TraceError, user_facing
+import numpy as np
+
+from hostler.errors import ArgumentError, TraceError
 from hostler.ir import ops
-from hostler.ir.builder import state
 from hostler.ir.graph import Graph
 from hostler.runtime import placement, trees
 from hostler.runtime.array import Array
-from hostler.runtime.conversion import Parameter, Weak, is_array_like
+from hostler.runtime.conversion import (
+    Parameter,
+    Source,
+    is_array_like,
+    parameter_for,
+)
 from hostler.runtime.devices import DeviceLike
-from hostler.runtime.dispatch import Launcher, describe_argument, launcher_for, parameter_for
+from hostler.runtime.dispatch import Args, Dispatcher, Kwargs
+from hostler.runtime.launch import Callee
 from hostler.runtime.placement import RequestedSharding
-from hostler.runtime.sharding import Mesh, PlaceLike, check_target
+from hostler.runtime.sharding import Mesh, PlaceLike, check_device_or_mesh
 from hostler.specialize.core import Options
 from hostler.tracing import tracer, values
+from hostler.tracing.callee import callee_of
 from hostler.tracing.eager import freeze
 from hostler.tracing.program import as_function
 from hostler.tracing.tracer import Traced
 
-if TYPE_CHECKING:
-    from hostler.runtime.explain import Explanation
-
 Numbers = int | Sequence[int]
 Names = str | Sequence[str]
+_COMMON_LEAVES = frozenset({Array, np.ndarray, int, float})
 
 
 def _listed(given: Any) -> list[Any]:
     return list(given) if isinstance(given, tuple | list | set | frozenset | range) else [given]
+
+
+def _constrained(tree: Any, shardings: Any) -> Any:
+    leaves, structure = trees.flatten(tree)
+    wanted = trees.spread_prefix(shardings, structure, "the sharding")
+    return structure.unflatten(map(values.constrain, leaves, wanted, trees.paths(structure)))
 
 
 class _Selection:
@@ -90,7 +102,7 @@ class _Call:
         return function(*[self.static.get(i, x) for i, x in enumerate(args)], **kwargs, **named)
 
 
-class Jitted:
+class Jitted(Dispatcher):
     """What `jit` returns. Call it as you would the function."""
 
     def __init__(
@@ -103,50 +115,25 @@ class Jitted:
         in_shardings: Any = None,
         out_shardings: Any = None,
     ) -> None:
+        super().__init__()
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._static, self._donated, self._device, self._options = static, donated, device, options
         self._in_shardings, self._out_shardings = in_shardings, out_shardings
-        self._has_static = bool(static)
-        self._traces: dict[Hashable, Traced] = {}
-        self._launchers: dict[Hashable, Launcher] = {}
-        # For calls that hold no tree, whose structure is slow to compare.
-        self._by_places: dict[Hashable, Callable[[list[Any]], Any]] = {}
-        self._compiling = threading.RLock()
+        # A trace lives while it is compiled for some device, or is among the latest.
+        self._traces: WeakValueDictionary[Hashable, Traced] = WeakValueDictionary()
+        self._latest_traces: deque[Traced] = deque(maxlen=64)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            if state.builder is not None:
-                return self._add_call(_Call(self, args, kwargs))
-            if not self._has_static:
-                # The common call, with arrays that are on the device already, does only this.
-                places = tuple([x._placed if type(x) is Array else None for x in args])
-                if not kwargs and (run := self._by_places.get(places)):
-                    return run([x._data for x in args])
-                try:
-                    leaves, structure = trees.flatten_quickly((args, kwargs))
-                    launcher = self._launchers[structure, *[x._placed for x in leaves]]
-                except Exception:
-                    pass  # The long way finds out what else it is, and says what is wrong.
-                else:
-                    if not kwargs and None not in places:
-                        self._by_places[places] = launcher.__call__
-                    return launcher([x._data for x in leaves])
-            launcher, held = self._launcher(_Call(self, args, kwargs))
-            return launcher(held)
-        except Error as error:
-            error.without_our_frames()
-            raise
-
-    @user_facing
-    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
-        """The kernels, fusions, FLOPs and memory of a call with these arguments. Nothing is run."""
-        from hostler.runtime.explain import explain
-
-        return explain(self._launcher(_Call(self, args, kwargs))[0].executable)
+    def _flatten(self, args: Args, kwargs: Kwargs) -> tuple[list[Any], Hashable]:
+        if not self._static:
+            leaves, structure = trees.flatten((args, kwargs))
+            if _COMMON_LEAVES.issuperset(map(type, leaves)):
+                return leaves, structure
+        call = _Call(self, args, kwargs)
+        return call.leaves, call.key
 
     def _trace(self, call: _Call, parameters: Sequence[Parameter]) -> Traced:
         key = (call.key, *parameters)
@@ -156,57 +143,39 @@ class Jitted:
             traced = tracer.trace(functools.partial(call.apply, self._function), parameters, names)
             if traced.is_self_contained:
                 self._traces[key] = traced
+                self._latest_traces.append(traced)
         return traced
 
-    def _add_call(self, call: _Call) -> Any:
+    def _add_call(self, args: Args, kwargs: Kwargs) -> Any:
+        call = _Call(self, args, kwargs)
         arguments = [values.to_traced(leaf) for leaf in call.leaves]
         if self._in_shardings is not None:
-            arguments = with_sharding_constraint(arguments, self._in_wishes(call))
+            arguments = _constrained(arguments, self._requested(call))
         traced = self._trace(call, [tracer.parameter_of(x) for x in arguments])
         op = ops.Call(tracer.function_name(self._function), traced.graph)
         results = traced.call(op, arguments)
         if self._out_shardings is None:
             return results
-        return with_sharding_constraint(results, self._out_shardings)
+        return _constrained(results, self._out_shardings)
 
-    def _in_wishes(self, call: _Call) -> list[RequestedSharding]:
+    def _requested(self, call: _Call) -> list[RequestedSharding]:
         """`in_shardings` covers the positional arguments that are not static."""
         if self._in_shardings is None:
             return []
         args = [x for index, x in enumerate(call.args) if index not in call.static]
-        wishes = placement.argument_shardings(self._in_shardings, args)
-        return wishes + [None] * (len(call.leaves) - len(wishes))
+        listed = placement.argument_shardings(self._in_shardings, args)
+        return listed + [None] * (len(call.leaves) - len(listed))
 
-    def _out_wishes(self, traced: Traced) -> list[RequestedSharding]:
-        if self._out_shardings is None:
-            return []
-        return placement.wishes(self._out_shardings, traced.result_tree, "out_shardings")
-
-    def _launcher(self, call: _Call) -> tuple[Launcher, list[Any]]:
-        described = [describe_argument(leaf) for leaf in call.leaves]
-        sources = [source for source, _ in described]
-        key = (call.key, *sources)
-        if key not in self._launchers:
-            with self._compiling:
-                if key not in self._launchers:
-                    traced = self._trace(call, [parameter_for(source) for source in sources])
-                    donated = [
-                        i for i in self._donated_leaves(call) if not isinstance(sources[i], Weak)
-                    ]
-                    options = dataclasses.replace(self._options, donated=tuple(donated))
-                    self._launchers[key] = launcher_for(
-                        traced,
-                        sources,
-                        self._device,
-                        options,
-                        self._in_wishes(call),
-                        self._out_wishes(traced),
-                    )
-        return self._launchers[key], [held for _, held in described]
-
-    def _donated_leaves(self, call: _Call) -> list[int]:
+    def _callee(self, args: Args, kwargs: Kwargs, sources: Sequence[Source]) -> Callee:
+        call, parameters = _Call(self, args, kwargs), list(map(parameter_for, sources))
+        traced = self._trace(call, parameters)
         numbered = call.structure.unflatten(range(len(call.leaves)))
-        return sorted(trees.leaves(list(self._donated.of(*numbered).values())))
+        donated = sorted(trees.leaves(list(self._donated.of(*numbered).values())))
+        options = dataclasses.replace(self._options, donated=tuple(donated))
+        outputs = placement.requested_shardings(
+            self._out_shardings, traced.result_tree, "out_shardings"
+        )
+        return callee_of(traced, parameters, self._device, options, self._requested(call), outputs)
 
 
 @overload
@@ -242,7 +211,7 @@ def jit(  # type: ignore[misc]
     Called within another traced function, it becomes a named function that is lowered once, and
     its shardings become constraints.
     """
-    check_target(device, mesh)
+    check_device_or_mesh(device, mesh)
 
     def decorate(given: Callable[..., Any] | Graph) -> Jitted:
         plain = as_function(given)

@@ -20,8 +20,7 @@ from hostler.ir.specs import Bounds, parse_type
 from hostler.ir.types import TensorType
 from hostler.runtime import trees
 from hostler.runtime.array import Array
-from hostler.runtime.conversion import Parameter
-from hostler.runtime.dispatch import describe_argument, parameter_for
+from hostler.runtime.conversion import Parameter, describe_argument, parameter_for
 from hostler.runtime.pjrt import TreeDef
 from hostler.tracing import tracer, values
 from hostler.tracing.eager import staged

@@ -5,22 +5,23 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from hostler.artifact import int_checks
+from hostler.artifact.int_checks import Formula, IntCheck
 from hostler.errors import TraceError
-from hostler.ir import dims, ops
+from hostler.ir import dims, dtypes, ops
 from hostler.ir.builder import Builder, Captured, TraceNotes, current, emit_all
-from hostler.ir.dtypes import DType
+from hostler.ir.dims import Dim
+from hostler.ir.emit import prims
 from hostler.ir.gc_pause import no_collection
 from hostler.ir.graph import Graph, Value
-from hostler.location import Location
 from hostler.runtime import trees
 from hostler.runtime.array import Array, WeakScalar
 from hostler.runtime.conversion import Parameter, Weak, flatten_arrays
 from hostler.runtime.pjrt import TreeDef
 from hostler.tracing import values
-from hostler.tracing.int_formulas import Formula, formula_of, int_at
 
 
 def parameter_of(x: Array) -> Parameter:
@@ -73,9 +74,7 @@ class Traced:
     graph: Graph
     captures: tuple[Value, ...]
     result_tree: TreeDef
-    # Each parameter that is a Python int, or formula of such, with a dtype that it must fit and
-    # the line that asks.
-    int_uses: tuple[tuple[int | Formula, DType, Location | None], ...]
+    checks: tuple[IntCheck, ...]
 
     @property
     def is_self_contained(self) -> bool:
@@ -84,8 +83,7 @@ class Traced:
 
     def call(self, op: ops.Op, arguments: Sequence[Array]) -> Any:
         """Adds `op`, which runs this graph, to the current trace. Returns the tree of results."""
-        for use, dtype, location in self.int_uses:
-            values.note_int_use(int_at(use, arguments), dtype, location)
+        values.note_checks(self.checks, arguments, {})
         results = emit_all(op, *(x._data for x in arguments), *map(_recapture, self.captures))
         return self.result_tree.unflatten(map(Array, results))
 
@@ -116,18 +114,41 @@ def trace(
         dims.as_traced_floats(values.float_of_sizes),
         Builder(isolated) as builder,
     ):
-        builder.notes = notes or builder.notes
+        outer = notes or builder.notes
+        builder.notes = replace(outer, int_uses={})
         arrays = list(map(new_input, parameters, names or [""] * len(parameters)))
         leaves, result_tree = flatten_arrays(function(*arrays), "the function's result")
         graph = builder.finish([values.to_value(leaf) for leaf in leaves])
-    position = {value: index for index, value in enumerate(builder.inputs)}
-    int_uses = []
+    checks, positions = [], {value: index for index, value in enumerate(builder.inputs)}
     for (value, dtype), location in builder.notes.int_uses.items():
-        if value.owner is builder.mark:
-            use = position[value] if value in position else formula_of(value, position)
-            if use is not None:
-                int_uses.append((use, dtype, location))
-    return Traced(graph, tuple(builder.captures), result_tree, tuple(int_uses))
+        outer.int_uses.setdefault((value, dtype), location)
+        if isinstance(value, Dim):
+            checks.append(IntCheck(value, dtype, location))
+        elif value.owner is builder.mark and (formula := _formula_of(value, positions)) is not None:
+            checks.append(IntCheck(formula, dtype, location))
+    return Traced(graph, tuple(builder.captures), result_tree, tuple(checks))
+
+
+def _formula_of(value: Value, positions: dict[Value, int]) -> Formula | None:
+    """How `value` follows from the inputs at `positions`, if by short and plain arithmetic."""
+    room = int_checks.MAX_TERMS
+
+    def read(x: Value) -> Formula | None:
+        nonlocal room
+        room -= 1
+        if room < 0 or x in positions:
+            return None if room < 0 else ("input", positions[x])
+        if x.node is None or x.dtype != dtypes.int64:
+            return None
+        op, known = x.node.op, prims.splat_of(x)
+        if known is not None or isinstance(op, ops.SizeValue):
+            return op.size if isinstance(op, ops.SizeValue) else int(known)
+        if isinstance(op, ops.Convert):
+            return read(x.node.operands[0])
+        parts = list(map(read, x.node.operands)) if op.name in int_checks.OPERATORS else [None]
+        return None if any(part is None for part in parts) else (op.name, *parts)
+
+    return read(value)
 
 
 def _may_take(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:

@@ -5,20 +5,24 @@ from __future__ import annotations
 import math
 import operator
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
+from hostler.artifact import int_checks
+from hostler.artifact.int_checks import IntCheck
 from hostler.errors import DTypeError, IndexingError, ShapeError
-from hostler.ir import dtypes, ops, promotion
+from hostler.ir import dims, dtypes, ops, promotion
 from hostler.ir.builder import Captured, current, emit
-from hostler.ir.dims import Dim, Shape
+from hostler.ir.dims import Dim, Shape, Size
 from hostler.ir.dtypes import DType
 from hostler.ir.emit import prims
 from hostler.ir.graph import Value
 from hostler.ir.types import TensorType
 from hostler.location import Location, user_location
+from hostler.runtime import placement
 from hostler.runtime.array import Array, WeakScalar
 from hostler.runtime.conversion import (
     PYTHON_SCALARS,
@@ -33,6 +37,8 @@ from hostler.runtime.conversion import (
 )
 
 MAX_LITERAL_ELEMENTS = 1024
+# By the id of the user's array, so that a function's traces for many shapes share one copy.
+_snapshots: WeakValueDictionary[int, HostArray] = WeakValueDictionary()
 
 
 def promote(*operands: Any, inexact: bool = False) -> list[Value]:
@@ -75,6 +81,10 @@ def note_int_use(x: Any, dtype: DType, location: Location | None = None) -> None
     """Checks that a Python int fits `dtype`: now, or at each call if the int is traced."""
     if type(x) is int and dtype != dtypes.bool_:
         check_int_fits(x, dtype, location)
+    elif isinstance(x, Dim) and dtype in dtypes.INTEGER:
+        # The length of an axis is an i32.
+        if dtype.itemsize < 4 or x is not dims.from_atom(next(dims.symbols_of(x))):
+            current().notes.int_uses.setdefault((x, dtype), location or user_location())
     elif isinstance(x, WeakScalar) and x.python_type is int and dtype in dtypes.INTEGER:
         value = x._data
         known = value.array if isinstance(value, Captured) else prims.splat_of(value)
@@ -82,6 +92,22 @@ def note_int_use(x: Any, dtype: DType, location: Location | None = None) -> None
             check_int_fits(int(known), dtype, location)
         else:
             current().notes.int_uses.setdefault((value, dtype), location or user_location())
+
+
+def note_checks(
+    checks: Sequence[IntCheck], arguments: Sequence[Any], sizes: Mapping[str, Size]
+) -> None:
+    """Hands the checks of a function on to the trace that calls it."""
+
+    def traced(size: Dim) -> Array:
+        return to_traced(dims.substitute(size, sizes))
+
+    for formula, dtype, location in checks:
+        if isinstance(formula, Dim):
+            note_int_use(dims.substitute(formula, sizes), dtype, location)
+        else:
+            value = int_checks.evaluate(int_checks.with_sizes(formula, traced), arguments)
+            note_int_use(value, dtype, location)
 
 
 def _scalar_value(x: Any, dtype: DType) -> Value:
@@ -129,7 +155,9 @@ def capture(x: Any) -> Value:
     array, known = host_array(x), held.get(id(x))
     # A NumPy array can change between two uses, as a reused buffer does.
     if not isinstance(known, Captured) or not same_bits(known.array, array):
-        snapshot = np.array(array, order="C")
+        snapshot = _snapshots.get(id(x))
+        if snapshot is None or not same_bits(snapshot, array):
+            snapshot = _snapshots[id(x)] = np.array(array, order="C")
         known = held[id(x)] = Captured(TensorType(array.shape, array.dtype), snapshot, x)
     return known
 
@@ -165,6 +193,16 @@ def float_of_sizes(op_name: str, left: Any, right: Any) -> WeakScalar:
         return WeakScalar(prims.power(left, emit(ops.RequireSize(right, most), power)))
     operands = (prims.constant(x, dtypes.float64) for x in (left, right))
     return WeakScalar(prims.binary(ops.OPS[op_name](), *operands))
+
+
+def constrain(x: Any, sharding: Any, path: str) -> Any:
+    """x with a sharding constraint, unless `sharding` is None. `path` leads to x in its tree."""
+    if sharding is None:
+        return x
+    (mesh, spec), value = placement.mesh_and_spec(sharding), to_value(x)
+    if mesh is not None:
+        sharding._abstract.check(value.type, f"the array at {path}" if path else "the array")
+    return Array(emit(ops.ShardingConstraint(spec._split, mesh=mesh), value))
 
 
 def to_axis(axis: Any, rank: int, operation: str) -> int:

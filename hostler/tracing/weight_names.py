@@ -80,7 +80,7 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 def _items(held: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(held, Model | EntryPoint):
-        return held._weights.arrays.items()
+        return held._weights.items()
     if isinstance(held, dict):
         return held.items()
     if isinstance(held, tuple | list):

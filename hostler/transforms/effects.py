@@ -19,7 +19,6 @@ from hostler.transforms.rewrite import rebuild
 Values = list[Value]
 
 _TURN = TensorType((), dtypes.float32)
-NAN_MESSAGE = "the first NaN arose in "
 
 
 def order_effects(graph: Graph) -> Graph:
@@ -95,7 +94,7 @@ def with_nan_checks(graph: Graph) -> Graph:
             return current().emit(op.map_regions(with_nan_checks), operands)
         results = copy_node(node, operands)
         if operands and any(y.dtype in dtypes.INEXACT for y in results):
-            check = ops.Check(NAN_MESSAGE + op.name, *node.location)
+            check = ops.Check(ops.NAN_MESSAGE + op.name, *node.location)
             emit_all(check, _has_nan(operands) | ~_has_nan(results))
         return results
 

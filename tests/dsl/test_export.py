@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 import hostler as hl
-from hostler.runtime import model as model_module
+from hostler.runtime import executable_cache
 from hostler.tracing import tracer
 
 SUFFIXES = [".hostler", ".mlirbc", ".mlir"]
@@ -199,8 +199,10 @@ def test_a_python_number_takes_the_inputs_dtype_if_it_fits():
 
 def test_each_shape_is_compiled_once_and_nothing_is_traced(monkeypatch):
     artifact, compiled = hl.export(lambda x: x @ W, "f32[n,4]"), []
-    original = model_module.Executable
-    monkeypatch.setattr(model_module, "Executable", lambda *a: compiled.append(a) or original(*a))
+    original = executable_cache.Executable
+    monkeypatch.setattr(
+        executable_cache, "Executable", lambda *a: compiled.append(a) or original(*a)
+    )
     on_device = hl.asarray(X)
     monkeypatch.setattr(tracer, "trace", None)
     model = hl.load(artifact)

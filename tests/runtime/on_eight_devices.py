@@ -297,8 +297,10 @@ def check_a_checkpoint_opens_on_another_mesh():
 
 
 def check_the_disk_cache_tells_meshes_apart():
+    from hostler.runtime.executable_cache import EXECUTABLES
+
     for devices in (hl.devices()[:2], hl.devices()[1::-1], hl.devices()[2:4]) * 2:
-        hl.dsl.launch._compile.cache_clear()
+        EXECUTABLES.clear()
         sharding = on("x", mesh=hl.Mesh(devices, "x"))
         y = hl.jit(lambda x: x * 3)(hl.device_put(A, sharding))
         assert y.sharding is sharding

@@ -7,9 +7,7 @@ import hostler as hl
 from hostler.artifact.portable import compile_graph
 from hostler.compiler import mlir, modules
 from hostler.ir.builder import emit_all
-from hostler.runtime.executable import Executable
 from hostler.specialize import tuning
-from hostler.specialize.core import Options
 from hostler.specialize.kernels.swap import KERNELS
 from hostler.specialize.kernels.table import Kernel
 from hostler.specialize.kernels.vendor_call import VendorCall
@@ -109,7 +107,7 @@ def _fibonacci_sums(xs):
     return hl.scan(lambda pair, x: ((pair[1], pair[0] + x), pair[0]), (xs[0], xs[1]), xs)
 
 
-def test_an_unrolled_loop_gives_the_same_results():
+def test_an_unrolled_loop_gives_the_same_results(tmp_path):
     xs = np.arange(24, dtype=np.int32)
     graph = prepare(hl.trace(_fibonacci_sums, xs))
     with mlir.context():
@@ -120,13 +118,11 @@ def test_an_unrolled_loop_gives_the_same_results():
             == 6
         )
         bytecode = mlir.serialize(module, mlir.NEWEST_VERSION)
-    on_device = hl.asarray(xs)
-    unrolled = Executable(
-        bytecode, graph.input_types, graph.output_types, on_device.device, Options("portable")
-    )
+    (tmp_path / "unrolled.mlirbc").write_bytes(bytecode)
+    unrolled = hl.load(tmp_path / "unrolled.mlirbc", kernels="portable")
     expected = hl.tree.leaves(hl.jit(_fibonacci_sums, kernels="portable")(xs))
-    for buffer, wanted in zip(unrolled.run([on_device._data]), expected, strict=True):
-        np.testing.assert_array_equal(hl.Array(buffer, buffer.aval), wanted)
+    for result, wanted in zip(unrolled(xs), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted)
 
 
 def test_a_loop_in_command_buffers_gives_the_same_results(gpu, rng):

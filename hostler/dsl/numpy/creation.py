@@ -35,8 +35,8 @@ from hostler.runtime.conversion import (
     result_dtype,
     result_kind,
 )
-from hostler.runtime.dispatch import move
 from hostler.runtime.sharding import PlaceLike, resolve_place
+from hostler.runtime.transfers import move
 from hostler.tracing import values
 from hostler.tracing.eager import operation
 from hostler.tracing.values import to_shape, to_size, to_value

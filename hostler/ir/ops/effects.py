@@ -15,6 +15,8 @@ from hostler.ir.ops.base import CompositeOp, Types, attributed
 from hostler.ir.ops.control import Composite
 from hostler.ir.types import TensorType
 
+# How the message of each check that `debug_nans` adds begins.
+NAN_MESSAGE = "the first NaN arose in "
 # Python's format specs for numbers, with a width and a precision of at most two digits.
 _SPEC = re.compile(r"(.?[<>=^])?[-+ ]?z?#?0?\d{0,2}[,_]?(\.\d{1,2})?[bdeEfFgGoxX%]?")
 

@@ -12,7 +12,6 @@ from hostler.ir.builder import emit_all
 from hostler.ir.emit import prims
 from hostler.ir.graph import Value
 from hostler.ir.types import TensorType
-from hostler.runtime import cuda
 from hostler.specialize.kernels.table import Site, kernel
 from hostler.specialize.kernels.vendor_call import VendorCall
 
@@ -38,12 +37,13 @@ def _refusal(site: Site) -> str | None:
     if not site.is_exactly(ops.AttentionBackward if backward else ops.Attention):
         return "its types or attributes are not those of hostler's op"
     q, k, v = site.operands[:3]
-    capability = cuda.compute_capability(site.device._handle)
+    capability = site.target.compute_capability
     widest = 256 if capability >= (9, 0) and not backward else 128
     has_bias = site.options["has_bias"] or site.options["has_mask"]
     reasons = {
         "it takes bf16 and f16": q.dtype not in _HIDDEN,
         "it needs compute capability 8.0": capability < (8, 0),
+        "it is not installed": not site.target.has("cudnn"),
         f"it takes one width, a multiple of 8 up to {widest}": (
             q.shape[3] != v.shape[3] or q.shape[3] % 8 or q.shape[3] > widest
         ),

@@ -13,7 +13,6 @@ from hostler.ir.builder import emit_all
 from hostler.ir.emit import matrices, prims, regions
 from hostler.ir.graph import Value
 from hostler.ir.types import TensorType
-from hostler.runtime import cuda, pjrt
 from hostler.specialize.kernels.table import Site, kernel
 from hostler.specialize.kernels.vendor_call import VendorCall, column_major
 
@@ -37,8 +36,8 @@ def _refusal(op_class: type[ops.Op] | None) -> Callable[[Site], str | None]:
             return "it takes f32, f64, c64 and c128"
         if not all(0 < type.size < 2**31 for type in site.operands):
             return "it takes from 1 to 2**31 elements"
-        if site.device.platform == "gpu" and not cuda.register_solvers():
-            return "the CUDA plugin's kernels are not installed"
+        if site.target.platform == "gpu" and not site.target.has("cusolver"):
+            return "it is not installed"
         return None
 
     return refusal
@@ -65,8 +64,7 @@ def _call(
     """The first result is the operand that the routine overwrites. Matrices go by columns."""
     dtype, rank = operands[0].dtype, operands[0].rank
     target = f"cusolver_{routine}_ffi"
-    if site.device.platform == "cpu":
-        pjrt.register_lapack()
+    if site.target.platform == "cpu":
         own = _COMPLEX_NAMES.get(routine, routine) if dtype in dtypes.COMPLEX else routine
         target = f"lapack_{_PREFIXES[dtype]}{own}_ffi"
     results = (operands[overwrites].type, *more)
@@ -90,7 +88,7 @@ def _nan_unless(ok: Value, results: Sequence[Value]) -> Values:
 
 def _scaled(site: Site, a: Value) -> tuple[Value, Value]:
     """The matrices over a scale, and that scale. Unlike LAPACK, cuSOLVER lets squares overflow."""
-    if site.device.platform == "cpu":
+    if site.target.platform == "cpu":
         return a, prims.full((1,) * a.rank, 1, dtypes.real_part(a.dtype))
     largest = prims.reduce_max(prims.absolute(a), [-2, -1], keepdims=True)
     scale = prims.select(largest <= 0, 1, largest)
@@ -106,7 +104,7 @@ def _finite(a: Value) -> tuple[Value, Value]:
 @_on_both("stablehlo.cholesky", "potrf")
 def _cholesky(site: Site, a: Value) -> Values:
     lower = bool(site.options.get("lower", False))
-    if site.device.platform == "gpu":
+    if site.target.platform == "gpu":
         factor, status = _call(site, "potrf", [a], [_status(a)], lower=lower)
         ok = prims.equal(status, 0)
     else:
@@ -148,7 +146,7 @@ def _lu(site: Site, a: Value) -> Values:
             )
         ]
 
-    if site.device.platform == "gpu":
+    if site.target.platform == "gpu":
         (order,) = emit_all(VendorCall("cu_lu_pivots_to_permutation", (swaps.type,)), swaps)
     else:
         (order,) = regions.for_loop(0, a.shape[-1], swap, [index])
@@ -171,7 +169,7 @@ def _eigh(site: Site, a: Value) -> Values:
     ok, a = _finite(a)
     a, scale = _scaled(site, a)
     config: dict[str, Any] = {"lower": True, "algorithm": np.uint8(0)}
-    if site.device.platform == "cpu":
+    if site.target.platform == "cpu":
         config = {"mode": _letter("NV"[site.options["vectors"]]), "uplo": _letter("L")}
     v, w, status = _call(site, "syevd", [a], [site.results[0], _status(a)], **config)
     return _nan_unless(ok & prims.equal(status, 0), [w * scale[..., 0], v][: len(site.results)])
@@ -184,7 +182,7 @@ def _svd(site: Site, a: Value) -> Values:
     vectors, full = site.options["vectors"], site.options["full"] and site.options["vectors"]
     routine = "gesdd"
     config: dict[str, Any] = {"mode": _letter("A" if full else "NS"[vectors])}
-    if site.device.platform == "gpu":
+    if site.target.platform == "gpu":
         routine = "gesvd"
         config = {"full_matrices": full, "compute_uv": vectors, "transposed": False}
     results = [*ops.Svd(True, full).result_types(a.type), _status(a)]

@@ -25,6 +25,7 @@ def _refusal(site: Site) -> str | None:
         "XLA fuses other epilogues than the tanh GELU itself": site.options["activation"]
         != "gelu_tanh",
         "it takes bf16 and f16": x.dtype not in (dtypes.bfloat16, dtypes.float16),
+        "it needs compute capability 8.0": site.target.compute_capability < (8, 0),
         f"it pays from {tuning.LARGE_SIDE} rows, columns and terms": min(rows, *w.shape)
         < tuning.LARGE_SIDE,
     }

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hostler.compiler import mlir, mlir_types, modules
 from hostler.compiler.lowering import lower
 from hostler.compiler.mlir import func, ir
+from hostler.errors import Error
 from hostler.ir.builder import closed_graph
 from hostler.ir.graph import Value
-from hostler.runtime.devices import Device
 from hostler.specialize.kernels import (
     attention,  # noqa: F401
     linalg,  # noqa: F401
     matmul,  # noqa: F401
     selection,  # noqa: F401
 )
-from hostler.specialize.kernels.effects import HostEffects
+from hostler.specialize.kernels.effects import call_host, is_effect
 from hostler.specialize.kernels.table import KERNELS, Choice, Site
+from hostler.specialize.target import Target
 
 _SITES = ("stablehlo.composite", "stablehlo.cholesky", "stablehlo.triangular_solve")
 
@@ -34,7 +35,7 @@ def _plain(attribute: Any) -> Any:
     return str(attribute)
 
 
-def _site(op: Any, device: Device) -> Site | None:
+def _site(op: Any, target: Target) -> Site | None:
     try:
         operands, results = (
             tuple(mlir_types.read_type(x.type, "n") for x in values)
@@ -44,18 +45,26 @@ def _site(op: Any, device: Device) -> Site | None:
         return None
     held = {name: _plain(attribute) for name, attribute in mlir.attributes(op).items()}
     if op.name != "stablehlo.composite":
-        return Site(op.name, 1, held, operands, results, device)
+        return Site(op.name, 1, held, operands, results, target)
     options = held.get("composite_attributes", {})
-    return Site(held["name"], held.get("version", 0), options, operands, results, device)
+    return Site(held["name"], held.get("version", 0), options, operands, results, target)
 
 
 class Swapper:
-    """`forbidden` is a reason to keep every vendor kernel out. Prints and checks still run."""
+    """`forbidden` is a reason to keep every kernel out. Prints and checks still run.
 
-    def __init__(self, module: mlir.Module, device: Device, forbidden: str | None) -> None:
+    `refused` gives such a reason for single uses of a kernel, by their keys in `swapped`.
+    """
+
+    def __init__(
+        self, module: mlir.Module, target: Target, forbidden: str | None, refused: Mapping[str, str]
+    ) -> None:
         self.choices: list[Choice] = []
-        self.effects = HostEffects()
-        self._module, self._device, self._forbidden = module, device, forbidden
+        self.swapped: dict[str, None] = {}
+        # The site of each callback, by its index.
+        self.effects: list[Site] = []
+        self._module, self._target = module, target
+        self._forbidden, self._refused = forbidden, refused
         self._functions = modules.functions(module)
         self._built: dict[str, str] = {}
 
@@ -73,27 +82,30 @@ class Swapper:
         mlir.run_passes(self._module, ["symbol-dce"])
 
     def _swap(self, op: Any) -> bool:
-        site = _site(op, self._device)
+        site = _site(op, self._target)
         if site is None:
             return False
-        key = repr(site)
-        if self.effects.serves(site):
-            self._call(op, key, site, self.effects.build)
+        if is_effect(site):
+            self.effects += [] if repr(site) in self._built else [site]
+            self._call(op, repr(site), site, functools.partial(call_host, len(self.effects) - 1))
             return True
         refusals = []
         for kernel in KERNELS.get(site.name, ()):
-            if kernel.platform != self._device.platform:
+            if kernel.platform != self._target.platform:
                 continue
+            key = f"{kernel.title} for {site}"
             outdated = site.version != kernel.version and f"it is for version {kernel.version}"
-            if refusal := self._forbidden or outdated or kernel.refusal(site):
-                refusals.append(f"{kernel.title}: {refusal}")
-                continue
-            self.choices.append(Choice(site.name, site.operands, kernel.title))
-            self._call(op, key, site, kernel.build)
-            return True
-        reason = (
-            "; ".join(refusals) or f"no kernel is better on the {self._device.platform.upper()}"
-        )
+            refusal = self._forbidden or outdated or kernel.refusal(site) or self._refused.get(key)
+            try:
+                if not refusal:
+                    self._call(op, key, site, kernel.build)
+                    self.choices.append(Choice(site.name, site.operands, kernel.title))
+                    self.swapped[key] = None
+                    return True
+            except Error as error:
+                refusal = f"it cannot be built: {error.message}"
+            refusals.append(f"{kernel.title}: {refusal}")
+        reason = "; ".join(refusals) or f"no kernel is better on the {site.target.platform.upper()}"
         self.choices.append(Choice(site.name, site.operands, None, reason))
         return False
 

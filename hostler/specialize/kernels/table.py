@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hostler.errors import Error
 from hostler.ir.graph import Value
 from hostler.ir.ops import Op
 from hostler.ir.types import TensorType
-from hostler.runtime.devices import Device
+from hostler.specialize.target import Target
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Site:
     options: Mapping[str, Any]
     operands: tuple[TensorType, ...]
     results: tuple[TensorType, ...]
-    device: Device
+    target: Target = field(repr=False)
 
     def is_exactly(self, op_class: type[Op]) -> bool:
         """Whether the attributes make that op, and its type rule gives these results."""
