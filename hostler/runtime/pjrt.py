@@ -194,6 +194,7 @@ class DLTensor(ctypes.Structure):
         ("lanes", ctypes.c_uint16),
         ("shape", ctypes.POINTER(ctypes.c_int64)),
         ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
     )
 
 
@@ -202,6 +203,19 @@ def read_dlpack(capsule: Any) -> DLTensor:
     prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     address = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
     return DLTensor.from_address(address)
+
+
+@contextlib.contextmanager
+def dlpack_as(capsule: Any, **fields: Any) -> Iterator[None]:
+    """Describes a capsule's memory otherwise for a while. Its producer frees what it described."""
+    tensor = read_dlpack(capsule)
+    own = bytes(tensor)
+    for name, value in fields.items():
+        setattr(tensor, name, (ctypes.c_int64 * len(value))(*value) if name == "shape" else value)
+    try:
+        yield
+    finally:
+        ctypes.memmove(ctypes.addressof(tensor), own, len(own))
 
 
 def to_dlpack(buffer: Buffer, stream: int | None) -> Any:
