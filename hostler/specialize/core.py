@@ -11,7 +11,7 @@ from hostler.artifact.signature import Entry
 from hostler.compiler import mlir, mlir_types, modules, platforms
 from hostler.errors import ArgumentError
 from hostler.ir.types import TensorType
-from hostler.specialize import partition, tuning
+from hostler.specialize import partition, tuning, workarounds
 from hostler.specialize.shardings import AbstractSharding
 from hostler.specialize.target import Target
 
@@ -75,8 +75,9 @@ def specialize(
     has_sites = any(name in bytecode for name in _SITE_NAMES)
     tunes = target.platform == "gpu" and options.kernels == "auto" and tuning.may_gain(bytecode)
     branches = platforms.BY_PLATFORM.encode() in bytecode
+    needed = workarounds.flags_for(target)
     if not (symbolic or options.donated or has_sites or tunes or mesh or branches):
-        return Specialized(bytecode, output_types, {})
+        return Specialized(bytecode, output_types, needed)
     # These load with the first program that may need them.
     from hostler.compiler.refine import fix_sizes_as_declared
     from hostler.specialize.kernels.swap import Swapper
@@ -111,7 +112,7 @@ def specialize(
             _alias_donated(module, input_types, output_types, options.donated)
         bytecode = mlir.serialize(module, mlir.NEWEST_VERSION)
     return Specialized(
-        bytecode, output_types, flags, swapper.choices, swapper.effects, notes, optional
+        bytecode, output_types, flags | needed, swapper.choices, swapper.effects, notes, optional
     )
 
 

@@ -1,0 +1,126 @@
+"""The faults of XLA that hostler steers around, and the test that guards each.
+
+A row with `flags` is applied from here, to every compile for a target that has the fault. Any other
+names the code that applies it. Code in `compiler/` and `transforms/` shapes the artifact, which may
+later meet any jaxlib, so it does not ask for the version.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from hostler.specialize.target import Target, Version
+
+_SINGLE_OPS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+
+
+class Workaround(NamedTuple):
+    fault: str
+    remedy: str
+    test: str
+    # "cpu", "gpu", or None for both.
+    platform: str | None = None
+    # The first jaxlib without the fault, or None where none is known.
+    fixed_in: Version | None = None
+    flags: tuple[tuple[str, Any], ...] = ()
+
+    def applies_to(self, target: Target) -> bool:
+        is_fixed = self.fixed_in is not None and target.jaxlib >= self.fixed_in
+        return self.platform in (None, target.platform) and not is_fixed
+
+
+WORKAROUNDS = [
+    Workaround(
+        "YNNPACK's fused reductions are wrong past row 32,768 of a product, and crash on 7 axes",
+        "YNNPACK gets only single products and convolutions",
+        "test_a_product_that_feeds_a_reduction",
+        "cpu",
+        fixed_in=(0, 11),
+        flags=(("xla_cpu_experimental_ynn_fusion_type", _SINGLE_OPS),),
+    ),
+    Workaround(
+        "a dynamic slice of a dynamic slice is merged into one, which loses a clamp",
+        "compiler/lowering/structure.py puts a barrier between them",
+        "test_a_dynamic_slice_of_a_dynamic_slice_clamps_twice",
+        fixed_in=(0, 12),
+    ),
+    Workaround(
+        "on a mesh, a lone write into a slice corrupts the devices that it misses",
+        "specialize/partition.py puts a barrier before the scatter",
+        "check_a_scatter_of_fewer_writes_than_devices_adds_each_once",
+        fixed_in=(0, 12),
+    ),
+    Workaround(
+        "the partitioner aborts when it splits a scatter's writes unevenly",
+        "specialize/partition.py keeps those writes whole",
+        "check_a_scatter_of_fewer_writes_than_devices_adds_each_once",
+    ),
+    Workaround(
+        "float64 log1p loses two digits near -0.4",
+        "compiler/lowering/corrections.py takes log(1 + x) there",
+        "test_float64_log1p_and_atanh_keep_every_digit",
+    ),
+    Workaround(
+        "an integer power reads only the low 6 bits of its exponent",
+        "compiler/lowering/corrections.py squares and multiplies",
+        "test_a_constant_integer_exponent_may_be_large_or_negative",
+    ),
+    Workaround(
+        "complex sin and sinh cancel near 0",
+        "compiler/lowering/corrections.py computes each part alone",
+        "test_complex_ops_on_both_sides_of_their_cuts_near_zero_and_at_nan",
+    ),
+    Workaround(
+        "complex functions ignore the sign of a zero, and give NaN at infinity",
+        "compiler/lowering/complex_edges.py selects the values of C99",
+        "test_complex_functions_follow_c99_on_cuts_and_at_infinity",
+    ),
+    Workaround(
+        "a chain of divisions becomes one, by a product that overflows",
+        "transforms/derivatives/elementwise.py multiplies by a reciprocal",
+        "test_slopes_hold_where_a_square_would_overflow",
+    ),
+    Workaround(
+        "a convolution over more than three axes aborts",
+        "transforms/expand/windows.py folds an axis into the batch and the channels",
+        "test_convolution_over_four_axes_is_a_sum_of_those_over_three",
+        "gpu",
+    ),
+    Workaround(
+        "a direct call of cuBLASLt aborts",
+        "specialize/kernels/matmul.py writes the formula that XLA turns into that call",
+        "test_the_fused_matmul_matches_the_portable_form",
+        "gpu",
+    ),
+    Workaround(
+        "a result of 2**36 elements or 512 GiB kills the compiler",
+        "runtime/buffers.py refuses it",
+        "test_a_huge_result_is_an_error_and_no_crash",
+        "cpu",
+    ),
+    Workaround(
+        "a size in bytes that overflows aborts",
+        "ir/types.py and ir/ops/structure.py refuse more than 2**48 elements",
+        "test_sizes_that_would_overflow_are_refused",
+    ),
+    Workaround(
+        "the coordinator shares a port that is taken, and crashes on an address of another host",
+        "runtime/distributed.py binds the address first",
+        "test_a_port_that_is_taken_is_named",
+    ),
+    Workaround(
+        "the process is ended when the wait for a peer runs out",
+        "runtime/distributed.py keeps the time itself",
+        "test_a_peer_that_never_arrives_is_an_error",
+    ),
+    Workaround(
+        "jaxlib 0.11 takes minutes to compile two gamma draws from a split key",
+        "dsl/random/continuous.py draws both gammas of a beta at once",
+        "test_gamma_and_beta_fit",
+    ),
+]
+
+
+def flags_for(target: Target) -> dict[str, Any]:
+    """The XLA flags that every program for this target needs, whatever its options."""
+    return dict(flag for row in WORKAROUNDS if row.applies_to(target) for flag in row.flags)
