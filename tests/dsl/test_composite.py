@@ -363,6 +363,13 @@ def test_text_that_takes_a_reserved_name_runs_its_own_body(name, options, body):
         hl.composite(name)
 
 
+def test_a_file_whose_composite_has_the_name_of_a_stablehlo_op_runs_its_own_body(tmp_path):
+    negated = hl.composite("acme.op")(lambda x, *, lower=True: -x)
+    text = hl.export(negated, "f32[2,2]").mlir().replace('"acme.op"', '"stablehlo.cholesky"')
+    (path := tmp_path / "m.mlir").write_text(text)
+    close(hl.load(path)(np.eye(2, dtype=np.float32)), -np.eye(2))
+
+
 @pytest.mark.parametrize(
     "name", ["tanh", "", "acme.", "a b.c", 'a."b', "é.x", "1a.b", "a.b\n", len]
 )

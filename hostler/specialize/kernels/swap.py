@@ -46,6 +46,8 @@ def _site(op: Any, target: Target) -> Site | None:
     held = {name: _plain(attribute) for name, attribute in mlir.attributes(op).items()}
     if op.name != "stablehlo.composite":
         return Site(op.name, 1, held, operands, results, target)
+    if held["name"] in _SITES:  # It only has the name of that op, and may have any body.
+        return None
     options = held.get("composite_attributes", {})
     return Site(held["name"], held.get("version", 0), options, operands, results, target)
 
