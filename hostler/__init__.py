@@ -1,5 +1,6 @@
 """hostler: NumPy-like code, compiled to one portable StableHLO artifact that runs on any device."""
 
+# mypy: implicit-reexport
 import importlib as _importlib
 import os as _os
 import typing as _typing

@@ -1,5 +1,6 @@
 """The array functions, dtypes and constants that `hl` exports."""
 
+# mypy: implicit-reexport
 from math import e, inf, nan, pi
 
 from hostler.dsl.numpy import info as _info
