@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -37,6 +38,17 @@ def check_int_fits(value: int, dtype: DType, location: Location | None = None) -
         )
 
 
+def check_unmasked(x: Any) -> None:
+    """NumPy drops the mask of a masked array in silence, and keeps the values under it."""
+    masked = sys.modules.get("numpy.ma")
+    if masked and isinstance(x, masked.MaskedArray) and masked.is_masked(x):
+        raise DTypeError(
+            f"a masked array hides {masked.count_masked(x)} of its {x.size} elements, "
+            "and hostler's arrays have no mask",
+            "pass x.filled(value) or x.compressed(), or x.data with where=~x.mask",
+        )
+
+
 def host_array(x: Any, dtype: DType | None = None) -> HostArray:
     """A NumPy array of one of our dtypes. Python scalars and lists of them take the defaults."""
     if isinstance(x, list | tuple) or type(x) in PYTHON_SCALARS:
@@ -45,6 +57,8 @@ def host_array(x: Any, dtype: DType | None = None) -> HostArray:
         raise DTypeError(f"a value of type {type(x).__name__} is not an array or a number")
     if isinstance(x, range):
         return _from_python(list(x), dtype)
+    if type(x) is not np.ndarray:
+        check_unmasked(x)
     array = np.asarray(x)
     own = dtypes.as_dtype(array.dtype)
     return _cast(array, own if dtype is None else dtype)
@@ -75,6 +89,8 @@ def _from_python(x: Any, dtype: DType | None) -> HostArray:
         dtype = result_dtype(*samples.values(), *others) if items else dtypes.float32
     elif others:
         result_dtype(others[0])
+        for other in others:
+            check_unmasked(other)
     if complex in samples and dtype in dtypes.REAL:
         raise DTypeError(f"a complex number cannot be held as {dtypes.NAMES[dtype]}")
     if int in samples and dtype != dtypes.bool_:

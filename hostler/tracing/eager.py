@@ -17,6 +17,7 @@ from hostler.runtime import trees
 from hostler.runtime.array import Array
 from hostler.runtime.conversion import (
     Source,
+    check_unmasked,
     elements,
     host_array,
     parameter_for,
@@ -46,6 +47,7 @@ def freeze(option: Any) -> Any:
     if cls is dict:
         return cls, freeze(list(option.items()))
     if isinstance(option, Array | np.ndarray):
+        check_unmasked(option)
         array = np.asarray(option)
         return array.dtype, array.shape, array.tobytes()
     try:

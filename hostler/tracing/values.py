@@ -28,6 +28,7 @@ from hostler.runtime.conversion import (
     PYTHON_SCALARS,
     HostArray,
     check_int_fits,
+    check_unmasked,
     elements,
     host_array,
     kind_of,
@@ -233,6 +234,7 @@ def to_size(size: Any) -> int | Dim:
 
 
 def to_int(x: Any, role: str) -> int:
+    check_unmasked(x)
     fits = not isinstance(x, np.ndarray) or (x.dtype in dtypes.INTEGER and not x.ndim)
     if not (fits and hasattr(x, "__index__")):
         raise DTypeError(f"{role} is an int, not {reprlib.repr(x)}")

@@ -31,6 +31,7 @@ from hostler.runtime.buffers import Placed
 from hostler.runtime.conversion import (
     PYTHON_SCALARS,
     check_int_fits,
+    check_unmasked,
     host_array,
     result_dtype,
     result_kind,
@@ -184,6 +185,7 @@ def _bound_of_range(x: Any) -> Any:
     if isinstance(x, Array):
         hints = "for a traced start, write start + hl.arange(length)", "or use static_argnames"
         x = known_for_size(x, "arange", *hints)
+    check_unmasked(x)
     bound = x.item() if isinstance(x, np.ndarray | np.generic) and x.size == 1 else x
     if not isinstance(bound, int | float | Dim):
         raise DTypeError(f"arange takes real numbers, not {x!r}")

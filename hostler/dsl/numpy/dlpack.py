@@ -17,6 +17,7 @@ from hostler.ir.types import TensorType
 from hostler.runtime import buffers, devices, pjrt
 from hostler.runtime.array import Array
 from hostler.runtime.buffers import Placed
+from hostler.runtime.conversion import check_unmasked
 from hostler.runtime.devices import Device, DeviceLike
 from hostler.tracing.eager import operation
 from hostler.tracing.values import to_value
@@ -110,6 +111,7 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
     """
     if isinstance(x, Array):
         return asarray(x, device=device, copy=copy)
+    check_unmasked(x)
     if not hasattr(x, "__dlpack__"):
         raise DTypeError(f"a {type(x).__name__} does not support DLPack", "use hl.asarray")
     own = _device(*x.__dlpack_device__())

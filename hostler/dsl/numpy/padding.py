@@ -17,6 +17,7 @@ from hostler.ir.dims import Size
 from hostler.ir.emit import prims
 from hostler.ir.graph import Value
 from hostler.runtime.array import Array, ArrayLike
+from hostler.runtime.conversion import check_unmasked
 from hostler.tracing.eager import operation
 from hostler.tracing.values import to_size, to_value
 
@@ -28,6 +29,7 @@ def _pairs(given: Any, rank: int, role: str) -> list[tuple[Any, Any]]:
     """(before, after) for each axis, of one item, one pair, or one of either per axis."""
 
     def listed(item: Any) -> list[Any]:
+        check_unmasked(item)
         item = item.tolist() if isinstance(item, np.ndarray) else item
         return list(item) if has_items(item) else [item]
 
