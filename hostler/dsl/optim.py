@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 
 from hostler.dsl.nn.arguments import floats, to_fraction, to_number
 from hostler.dsl.numpy.arguments import type_of
-from hostler.dsl.numpy.creation import zeros_like
+from hostler.dsl.numpy.creation import astype, zeros_like
 from hostler.errors import ArgumentError, DTypeError, ShapeError, user_facing
 from hostler.ir import dtypes, ops
 from hostler.ir.builder import closed_graph, emit, emit_all
@@ -78,9 +78,18 @@ def _blank(weights: Sequence[ArrayLike], count: int) -> Any:
     return prims.constant(0, dtypes.int32), [list(map(prims.zeros, types)) for _ in range(count)]
 
 
+def _master_of(w: Value, master: Value) -> Value:
+    """The master copy where it still rounds to the weight. A weight changed elsewhere wins."""
+    # On the bits, since XLA may leave out a rounding between two wider operations.
+    bits = dtypes.integer_of_width(w.dtype, signed=False)
+    rounded, given = (prims.bitcast(x, bits) for x in (prims.convert(master, w.dtype), w))
+    return prims.select(prims.equal(rounded, given), master, prims.convert(w, master.dtype))
+
+
 @operation("rate", "step", lists="columns")
 def _step(
     rule: _Sgd | _AdamW,
+    slot_names: tuple[str, ...],
     names: tuple[str, ...],
     rate: ArrayLike,
     step: ArrayLike,
@@ -93,18 +102,20 @@ def _step(
         w, g, *slots = map(to_value, leaves)
         if w.dtype not in dtypes.FLOAT:
             raise DTypeError(f"an optimizer updates floats, and weights{name} is {w.type}")
-        for role, x in zip(("gradient", *rule.slots), (g, *slots), strict=True):
+        for role, x in zip(("gradient", *slot_names), (g, *slots), strict=True):
             if x.shape != w.shape:
                 raise ShapeError(f"weights{name} is {w.type}, and its {role} is {x.type}")
         wide = dtypes.accumulator(w.dtype)
         if (own_rate := to_value(rate, wide)).rank:
             raise ShapeError(f"a learning rate is one number, not {own_rate.type}")
-        operands = [own_rate, *(prims.convert(x, wide) for x in (count, w, g, *slots))]
+        has_master = len(slots) > len(rule.slots)
+        exact = _master_of(w, slots.pop()) if has_master else w
+        operands = [own_rate, *(prims.convert(x, wide) for x in (count, exact, g, *slots))]
         # Weights of one shape share a function, which is traced and lowered once.
         if (types := tuple(x.type for x in operands)) not in updates:
             updates[types] = ops.Call("update", closed_graph(rule, types))
         new, *slots = emit_all(updates[types], *operands)
-        rows.append([prims.convert(new, w.dtype), *slots])
+        rows.append([prims.convert(new, w.dtype), *slots, *[new] * has_master])
     return count, [[row[column] for row in rows] for column in range(len(columns) - 1)]
 
 
@@ -114,23 +125,32 @@ class Optimizer:
 
     learning_rate: LearningRate
     _rule: _Sgd | _AdamW
+    master_weights: bool = False
+
+    @property
+    def _slots(self) -> tuple[str, ...]:
+        return (*self._rule.slots, "master") if self.master_weights else self._rule.slots
 
     @user_facing
     def init(self, weights: Any) -> dict[str, Any]:
         """The state before the first step. Outside a trace it is sharded as the weights are."""
         leaves, structure = trees.flatten(weights)
         slots = self._rule.slots
-        if not any(isinstance(w, Array) and isinstance(w.device, NamedSharding) for w in leaves):
-            return self._state(structure, *_blank(leaves, len(slots)))
-        # The partitioner would make zeros whole on each device, since they depend on nothing.
         wide = [dtypes.accumulator(type_of(w).dtype) for w in leaves]
+        masters = [list(map(astype, leaves, wide))] if self.master_weights else []
+        if not any(isinstance(w, Array) and isinstance(w.device, NamedSharding) for w in leaves):
+            step, columns = _blank(leaves, len(slots))
+            return self._state(structure, step, columns + masters)
+        # The partitioner would make zeros whole on each device, since they depend on nothing.
         columns = [list(map(zeros_like, leaves, wide)) for _ in slots]
-        return self._state(structure, _blank(leaves, 0)[0], columns)
+        return self._state(structure, _blank(leaves, 0)[0], columns + masters)
 
     @user_facing
     def update(self, weights: Any, gradients: Any, state: Any) -> tuple[Any, dict[str, Any]]:
         """The weights and the state after one step."""
-        slots = self._rule.slots
+        slots = self._slots
+        if self.master_weights and isinstance(state, dict) and "master" not in state:
+            state = state | {"master": self.init(weights)["master"]}
         if not isinstance(state, dict) or state.keys() != {"step", *slots}:
             raise ArgumentError(
                 f"this optimizer's state is a dict of {', '.join(('step', *slots))}, from `init`",
@@ -149,11 +169,11 @@ class Optimizer:
         rate = self.learning_rate
         rate = rate(state["step"]) if callable(rate) else rate
         names = tuple(trees.paths(structure))
-        step, (updated, *held) = _step(self._rule, names, rate, state["step"], *columns)
+        step, (updated, *held) = _step(self._rule, slots, names, rate, state["step"], *columns)
         return structure.unflatten(updated), self._state(structure, step, held)
 
     def _state(self, structure: Any, step: Array, columns: list[Any]) -> dict[str, Any]:
-        held = zip(self._rule.slots, map(structure.unflatten, columns), strict=True)
+        held = zip(self._slots, map(structure.unflatten, columns), strict=True)
         return {"step": step, **dict(held)}
 
 
@@ -170,10 +190,19 @@ def sgd(
     *,
     nesterov: bool = False,
     weight_decay: float = 0.0,
+    master_weights: bool = False,
 ) -> Optimizer:
-    """Gradient descent. `learning_rate` may be a function of the count of steps already taken."""
+    """Gradient descent. `learning_rate` may be a function of the count of steps already taken.
+
+    With `master_weights` the state holds a float32 copy of narrow weights, in which updates too
+    small to change a bfloat16 or float16 weight add up.
+    """
     decay = _not_negative(weight_decay, "weight_decay")
-    return Optimizer(learning_rate, _Sgd(to_fraction(momentum, "momentum"), bool(nesterov), decay))
+    return Optimizer(
+        learning_rate,
+        _Sgd(to_fraction(momentum, "momentum"), bool(nesterov), decay),
+        bool(master_weights),
+    )
 
 
 @user_facing
@@ -184,13 +213,14 @@ def adamw(
     eps: float = 1e-8,
     *,
     weight_decay: float = 0.01,
+    master_weights: bool = False,
 ) -> Optimizer:
-    """Adam with decoupled weight decay. `learning_rate` is as in `sgd`."""
+    """Adam with decoupled weight decay. See `sgd` for `learning_rate` and `master_weights`."""
     decays = to_fraction(b1, "b1"), to_fraction(b2, "b2")
     if 1 in decays:
         raise ArgumentError(f"b1 and b2 are below 1, not {b1} and {b2}")
     options = _not_negative(eps, "eps"), _not_negative(weight_decay, "weight_decay")
-    return Optimizer(learning_rate, _AdamW(*decays, *options))
+    return Optimizer(learning_rate, _AdamW(*decays, *options), bool(master_weights))
 
 
 @operation("limit", lists="leaves")
