@@ -6,6 +6,7 @@ from scipy import special, stats
 
 import hostler as hl
 from hostler import random
+from hostler.dsl.random.continuous import racing_gumbel
 
 COUNT = 20_000
 LEVEL = 1e-3
@@ -150,3 +151,58 @@ def test_uniform_spans_bounds_whose_difference_overflows():
     key = hl.random.key(0)
     wide, plain = (hl.random.uniform(key, (50,), hl.float32, -top, top) for top in (3e38, 3.0))
     np.testing.assert_allclose(np.asarray(wide) / 1e38, plain, atol=1e-5)
+
+
+def test_a_member_of_weight_zero_is_never_chosen():
+    weights = np.random.default_rng(0).random(300_000).astype("f4") * (np.arange(300_000) % 3 == 1)
+    draw = hl.jit(lambda key, p: hl.random.choice(key, len(p), (10**6,), p=p))
+    assert weights[np.asarray(draw(hl.random.key(0), weights))].all()
+
+
+def test_small_weights_after_a_large_one_keep_their_shares():
+    """Each small weight is a sixth of the spacing of float32 at their running sum."""
+    weights = np.float32([3e30] + [3e30 * 2e-8] * 200_000)
+    drawn = np.asarray(hl.random.choice(hl.random.key(0), len(weights), (10**6,), p=weights))
+    counts = np.bincount(drawn[drawn > 0] % 12, minlength=12)
+    assert stats.binomtest(counts.sum(), 10**6, 4e-3 / (1 + 4e-3)).pvalue > 1e-3
+    assert stats.chisquare(counts).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("weights", "replace"),
+    [([1, -1, 1], True), ([1, np.nan, 1], True), ([0, 0, 0], True), ([0, 1, 0], False)],
+)
+def test_weights_that_allow_no_such_draw_are_refused(weights, replace):
+    with pytest.raises(hl.ArgumentError, match="weights"):
+        hl.random.choice(hl.random.key(0), 3, (2,), replace, weights)
+
+
+def test_a_rare_trial_is_no_likelier_than_its_chance():
+    """The least uniform draw is 0 once in 2**24, which is below every chance but 0."""
+
+    def count(key):
+        trials = [hl.random.bernoulli(key, p, (2**24,)) for p in (0.0, 1e-12, 1.0)]
+        return hl.stack([x.sum() for x in (hl.random.uniform(key, (2**24,)) == 0, *trials)])
+
+    zeros, *found = sum(np.asarray(hl.jit(count)(hl.random.key(seed))) for seed in range(4))
+    assert zeros > 0 and found == [0, 0, 2**26]
+
+
+def test_the_noise_of_categorical_can_lift_a_rare_category():
+    """Noise made from 24 bits is below 16.7."""
+    noise = hl.jit(lambda key: hl.Array(racing_gumbel(key._data, (2**24,), hl.float32)))
+    count = sum(int((noise(random.key(seed)) > 16.7).sum()) for seed in range(8))
+    assert stats.binomtest(count, 2**27, stats.gumbel_r.sf(16.7)).pvalue > 0.01
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype"),
+    [(np.int64(-5), 7, "uint64"), (0, np.uint64(2**63 + 5), "int64"), (0, 2**63, "int32")],
+)
+def test_bounds_beyond_the_dtype_are_cut_to_it(low, high, dtype):
+    drawn = np.asarray(hl.random.randint(hl.random.key(0), (4000,), low, high, dtype))
+    stop = min(int(high), np.iinfo(dtype).max + 1)
+    assert (
+        stats.chisquare(np.bincount((drawn / stop * 7 + 1e-9).astype(int), minlength=7)).pvalue
+        > 1e-3
+    )

@@ -7,7 +7,7 @@ from typing import Any
 
 import ml_dtypes
 
-from hostler.dsl.random.keys import as_key, as_kind, folded, new_keys, random_bits
+from hostler.dsl.random.keys import as_key, as_kind, folded, new_keys, random_bits, words
 from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit
 from hostler.ir.dims import Shape
@@ -39,6 +39,23 @@ def standard_normal(key: Value, shape: Shape, dtype: DType) -> Value:
 
 def standard_gumbel(key: Value, shape: Shape, dtype: DType) -> Value:
     return -log(-log(unit(key, shape, dtype, open_below=True)))
+
+
+def fine_unit(key: Value, shape: Shape, dtype: DType) -> tuple[Value, Value]:
+    """The draw of `unit`, and what further random bits add to it, which is less than its step."""
+    coarse = unit(key, shape, dtype)
+    if dtype == dtypes.float64:
+        return coarse, prims.zeros(coarse.type)
+    return coarse, prims.convert(words(key, shape)[1] >> 8, dtype) * 2.0**-48
+
+
+def racing_gumbel(key: Value, shape: Shape, dtype: DType) -> Value:
+    """`standard_gumbel` with a longer upper tail, without which a rare category never wins."""
+    coarse, rest = fine_unit(key, shape, dtype)
+    gap = (1 - coarse) - rest
+    # Near 1, -log(u) is a short series in 1 - u.
+    waits = -log(unit(key, shape, dtype, open_below=True))
+    return -log(select(gap < math.sqrt(ml_dtypes.finfo(dtype).eps), gap + gap * gap / 2, waits))
 
 
 def broadcast_parameters(shape: Any, dtype: DType, *parameters: Any) -> list[Value]:

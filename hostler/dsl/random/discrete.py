@@ -5,12 +5,14 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from hostler.dsl.numpy.arguments import require
-from hostler.dsl.numpy.scans import cumulative_sum
-from hostler.dsl.numpy.sorting import searchsorted
-from hostler.dsl.random.continuous import broadcast_parameters, standard_gumbel, unit
+import numpy as np
+
+from hostler.dsl.numpy.arguments import known, require
+from hostler.dsl.numpy.scans import running_sum
+from hostler.dsl.numpy.sorting import count_below
+from hostler.dsl.random.continuous import broadcast_parameters, fine_unit, racing_gumbel
 from hostler.dsl.random.keys import as_key, as_kind, new_keys, random_bits, words
-from hostler.errors import DTypeError, ShapeError, user_facing
+from hostler.errors import ArgumentError, DTypeError, ShapeError, user_facing
 from hostler.ir import constraints, dims, dtypes
 from hostler.ir.dims import Dim, Shape
 from hostler.ir.emit import prims, regions
@@ -42,6 +44,14 @@ def _below(key: Value, span: Value, wide: bool) -> Value:
     return _high_product(coarse, span) + prims.convert(carry, dtypes.uint64)
 
 
+def _cut(bound: Any, dtype: dtypes.DType) -> Value:
+    """An integer held within the range of int64 or uint64, so that it does not wrap around."""
+    value = values.to_traced(bound)._data
+    if dtype == dtypes.uint64:
+        return prims.maximum(value, 0)
+    return prims.minimum(value, 2**63 - 1) if value.dtype == dtypes.uint64 else value
+
+
 @operation("key", "minval", "maxval")
 def randint(
     key: ArrayLike, shape: Any, minval: ArrayLike, maxval: ArrayLike, dtype: Any = dtypes.int32
@@ -57,7 +67,8 @@ def randint(
                 f"the bounds of randint are integers, not {values.to_value(bound).type}"
             )
     wide = result.itemsize == 8
-    low, high = broadcast_parameters(shape, result if wide else dtypes.int64, minval, maxval)
+    dtype = result if wide else dtypes.int64
+    low, high = broadcast_parameters(shape, dtype, *(_cut(end, dtype) for end in (minval, maxval)))
     if not wide:
         least, most = dtypes.finite_range(result)
         low, high = prims.clamp(low, least, most), prims.clamp(high, least, most + 1)
@@ -70,7 +81,8 @@ def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Any = None) -> Value:
     """True with probability p."""
     dtype = dtypes.accumulator(result_dtype(p, 0.0))
     (chance,) = broadcast_parameters(shape, dtype, p)
-    return unit(as_key(key), chance.shape, dtype) < chance
+    coarse, rest = fine_unit(as_key(key), chance.shape, dtype)
+    return rest < chance - coarse
 
 
 @operation("key", "logits")
@@ -87,7 +99,7 @@ def categorical(key: ArrayLike, logits: ArrayLike, axis: int = -1, shape: Any = 
     scores = prims.select(prims.equal(scores, top), 0, scores - top)
     if shape is not None:
         scores = prims.broadcast_to(scores, (*values.to_shape(shape), scores.shape[-1]))
-    return regions.arg_extreme(scores + standard_gumbel(as_key(key), scores.shape, wide), -1, True)
+    return regions.arg_extreme(scores + racing_gumbel(as_key(key), scores.shape, wide), -1, True)
 
 
 def _random_order(key: Value, shape: Shape, axis: int) -> Value:
@@ -132,6 +144,17 @@ def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0, independent: bool =
     return _permutation(key, *_population(x), axis, independent)
 
 
+def _weighted_indices(key: Value, weights: Value, shape: Shape) -> Value:
+    """Sums of floats round, which gives a weight of 0 some room. So this counts in integers."""
+    shares = prims.stop_gradient(weights / prims.reduce_max(weights))
+    counts = prims.convert(shares / prims.reduce_sum(shares) * 2.0**62, dtypes.uint64)
+    high, low = (prims.convert(word, dtypes.uint64) for word in words(key, shape))
+    # The leading bits are those of `uniform` in the weights' dtype.
+    fraction = ((high if weights.dtype == dtypes.float64 else high ^ low) << 32) | low
+    points = _high_product(fraction, prims.full(shape, prims.reduce_sum(counts), dtypes.uint64))
+    return count_below(running_sum(counts, 0), points, or_equal=True)
+
+
 @operation("key", "x", "p")
 def _choice(
     key: ArrayLike,
@@ -159,10 +182,8 @@ def _choice(
         raise ShapeError(f"choice needs {total} probabilities, not {weights.type}")
     weights = prims.convert(weights, dtypes.accumulator(weights.dtype))
     if replace:
-        ends = cumulative_sum(weights)
-        points = unit(as_key(key), sizes, weights.dtype, open_below=True) * ends._data[-1]
-        return _pick(members, axis, searchsorted(ends, points)._data)
-    scores = prims.log(weights) + standard_gumbel(as_key(key), (total,), weights.dtype)
+        return _pick(members, axis, _weighted_indices(as_key(key), weights, sizes))
+    scores = prims.log(weights) + racing_gumbel(as_key(key), (total,), weights.dtype)
     order = sort_along(scores, prims.iota([total], 0), 0, descending=True)
     return _pick(members, axis, prims.reshape(order[:wanted], sizes))
 
@@ -176,5 +197,15 @@ def choice(
     p: ArrayLike | None = None,
     axis: int = 0,
 ) -> Array:
-    """Random members of `a` along an axis, with weights `p`. An int n stands for arange(n)."""
+    """Random members of `a` along an axis, with weights `p`. An int n stands for arange(n).
+
+    The weights need not sum to 1. A member of weight 0 is never drawn.
+    """
+    if p is not None and (weights := known(p)) is not None and weights.size:
+        if not (np.isfinite(weights) & (weights >= 0)).all():
+            raise ArgumentError("the weights of choice must be finite, and not negative")
+        wanted = dims.product(values.to_shape(shape))
+        needed, count = dims.min_size(wanted, 1) if replace else wanted, np.count_nonzero(weights)
+        if count < weights.size and not constraints.fits(needed, int(count)):
+            raise ArgumentError(f"choice cannot take {wanted} of {count} weights that are not 0")
     return _choice(key, *_population(a), shape, replace, p, axis)
