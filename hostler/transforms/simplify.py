@@ -1,14 +1,17 @@
 """Merges common subexpressions, folds small identities, and removes dead code.
 
-No rule here changes a value or a derivative.
+No rule here changes a value beyond rounding. The only derivatives that change are those of a
+squared magnitude at 0, which become the true ones.
 """
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 
 from hostler.ir import dtypes, ops
-from hostler.ir.builder import current, inline
+from hostler.ir.builder import current, emit, inline
 from hostler.ir.emit import prims
 from hostler.ir.graph import Graph, Node, Value
 from hostler.ir.table import RuleTable
@@ -101,7 +104,7 @@ def _twice(op: ops.Op, result: TensorType, x: Value) -> Value | None:
 
 @FOLDS.rule(ops.Mul)
 def _times_one(op: ops.Op, result: TensorType, x: Value, y: Value) -> Value | None:
-    return x if _is_one(y) else y if _is_one(x) else None
+    return x if _is_one(y) else y if _is_one(x) else _squared(x) if x is y else None
 
 
 @FOLDS.rule(ops.Div)
@@ -111,7 +114,38 @@ def _over_one(op: ops.Op, result: TensorType, x: Value, y: Value) -> Value | Non
 
 @FOLDS.rule(ops.Pow)
 def _first_power(op: ops.Op, result: TensorType, x: Value, n: Value) -> Value | None:
+    known = prims.splat_of(n) if x.dtype in dtypes.FLOAT else None
+    if known is not None and known > 0 and known % 2 == 0 and (square := _squared(x)):
+        return square if known == 2 else prims.power(square, float(known) / 2)
     return x if _is_one(n) else None
+
+
+def _squared(x: Value) -> Value | None:
+    """The square of a magnitude, written without the kink that the magnitude has at 0."""
+    if x.node is None or x.dtype not in dtypes.FLOAT:
+        return None
+    op, operands = x.node.op, x.node.operands
+    if isinstance(op, ops.Abs):
+        (z,) = operands
+        parts = [prims.real(z), prims.imag(z)] if z.dtype in dtypes.COMPLEX else [z]
+        return functools.reduce(operator.add, map(prims.square, parts))
+    if isinstance(op, ops.Reshape):
+        return (inner := _squared(operands[0])) and emit(op, inner)
+    # A root that has no slope where it is 0, as norms have.
+    if isinstance(op, ops.Select) and (held := _source(operands[1], ops.StopGradient)):
+        square, test = _source(held, ops.Sqrt), operands[0].node
+        if (
+            square
+            and test
+            and isinstance(test.op, ops.Eq)
+            and test.operands[0] is square
+            and prims.splat_of(test.operands[1]) == 0
+        ):
+            return prims.select(operands[0], square, prims.square(operands[2]))
+    return None
+
+
+FOLDS[ops.Square] = lambda op, result, x: _squared(x)
 
 
 @FOLDS.rule(ops.Select)

@@ -9,7 +9,7 @@ import ml_dtypes
 
 from hostler.dsl.linalg.factorizations import as_matrices, narrowed, singular_values
 from hostler.dsl.linalg.solving import inv, significant
-from hostler.dsl.numpy import manipulation, reductions
+from hostler.dsl.numpy import formulas, manipulation, reductions
 from hostler.errors import ArgumentError, ShapeError
 from hostler.ir import dtypes
 from hostler.ir.emit import prims
@@ -21,35 +21,33 @@ from hostler.tracing.values import promote, to_axes, to_value
 
 def _largest(x: Value, axes: Any) -> Value:
     """Of magnitudes, so that no elements give 0."""
-    largest = prims.reduce_max(x, axes, keepdims=True)
+    largest = prims.reduce_max(x, axes)
     return prims.select(largest < 0, 0, largest)
 
 
 def _vector_norm(x: Value, axes: tuple[int, ...], order: float) -> Value:
     sizes = prims.absolute(x)
     if math.isinf(order):
-        return _largest(sizes, axes) if order > 0 else prims.reduce_min(sizes, axes, True)
+        return _largest(sizes, axes) if order > 0 else prims.reduce_min(sizes, axes)
     if order in (0, 1):
         terms = sizes if order else prims.convert(prims.not_equal(sizes, 0), sizes.dtype)
-        return prims.reduce_sum(terms, axes, keepdims=True)
+        return prims.reduce_sum(terms, axes)
     # Scaling by the extreme keeps the powers from overflowing or vanishing.
     scale = _vector_norm(prims.stop_gradient(sizes), axes, math.copysign(math.inf, order))
+    scale = prims.expand_dims(scale, axes)
     # A division may multiply by the reciprocal, which must not vanish either.
     largest = 0.5 / float(ml_dtypes.finfo(scale.dtype).tiny)
     divisor = prims.select((scale > 0) & prims.is_finite(scale), prims.minimum(scale, largest), 1)
     if order == 2:
         # The square is smooth where an element is 0, which a path through abs would hide.
-        parts = [prims.real(x), prims.imag(x)] if x.dtype in dtypes.COMPLEX else [x]
-        squares = [prims.square(part / divisor) for part in parts]
-        powers = sum(squares[1:], squares[0])
-    else:
-        powers = prims.power(sizes / divisor, order)
-    total = prims.reduce_sum(powers, axes, keepdims=True)
+        squares = formulas.squared_magnitude(formulas.by_parts(lambda part: part / divisor, x))
+        total = prims.reduce_sum(squares, axes)
+        return formulas.root(total, prims.squeeze(divisor, axes))
+    total = prims.reduce_sum(prims.power(sizes / divisor, order), axes, keepdims=True)
     # The zero vector gets the gradient 0, as it does in abs.
     zero = prims.equal(scale, 0)
-    total = prims.select(zero, 1, total)
-    root = prims.sqrt(total) if order == 2 else prims.power(total, 1 / order)
-    return prims.select(zero, 0, divisor * root)
+    root = prims.power(prims.select(zero, 1, total), 1 / order)
+    return prims.squeeze(prims.select(zero, 0, divisor * root), axes)
 
 
 @operation("x")
@@ -62,7 +60,7 @@ def vector_norm(
         raise ArgumentError(f"the ord of a vector's norm is a number, not {ord!r}")
     axes = to_axes(axis, value.rank, "vector_norm")
     found = _vector_norm(prims.convert(value, dtypes.accumulator(value.dtype)), axes, float(ord))
-    return narrowed(found if keepdims else prims.squeeze(found, axes), value.dtype)
+    return narrowed(prims.expand_dims(found, axes) if keepdims else found, value.dtype)
 
 
 @operation("x")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from hostler.errors import ArgumentError, TraceError
+from hostler.errors import ArgumentError, TraceError, user_facing
 from hostler.ir import dims, dtypes, ops, promotion
 from hostler.ir.builder import Captured, emit
 from hostler.ir.dims import Dim, Size
@@ -16,9 +17,18 @@ from hostler.ir.emit import prims
 from hostler.ir.graph import Value
 from hostler.ir.types import TensorType
 from hostler.runtime.array import Array, WeakScalar
-from hostler.runtime.conversion import PYTHON_SCALARS, HostArray, elements, host_array, kind_of
+from hostler.runtime.conversion import (
+    PYTHON_SCALARS,
+    HostArray,
+    elements,
+    host_array,
+    kind_of,
+    result_dtype,
+)
 from hostler.tracing.values import to_axis, to_value
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Axis = int | Sequence[int] | None
 
 
@@ -79,6 +89,55 @@ def holds_kind(dtype: DType, x: Any) -> bool:
     ladder = (dtypes.BOOL, dtypes.INTEGER, dtypes.FLOAT, dtypes.COMPLEX)
     ours, theirs = ([d in kind for kind in ladder].index(True) for d in (dtype, other))
     return theirs <= ours
+
+
+def exact_dtype(*operands: Any) -> DType:
+    """The operands' common dtype, or one of 64 bits where integers would be rounded to floats."""
+    dtype = result_dtype(*operands)
+    return wide_enough(dtype, *operands) if dtype in dtypes.INEXACT else dtype
+
+
+def wide_enough(dtype: DType, *operands: Any) -> DType:
+    """The dtype in which to compute a float result of `dtype`: float32 holds only 24 bits."""
+    integers = [
+        k for k in map(kind_of, operands) if not isinstance(k, type) and k in dtypes.INTEGER
+    ]
+    if not integers:
+        return dtype
+    narrow = all(k.itemsize < 4 for k in integers) and not any(map(is_weak, operands))
+    return promotion.settle(promotion.join(dtype, dtypes.float32 if narrow else dtypes.float64))
+
+
+def exactly(*operands: Any) -> list[Value]:
+    """`promote`, for operands that are going to be compared."""
+    dtype = exact_dtype(*operands)
+    return [to_value(x, dtype) for x in operands]
+
+
+def unrounded(*operands: Any) -> Sequence[Any]:
+    """Beside integers, lists of floats as float64. An eager call would make them float32 first."""
+    if exact_dtype(*operands) == result_dtype(*operands):
+        return operands
+    return [
+        host_array(x, promotion.settle(promotion.join(kind_of(x), dtypes.float64)))
+        if isinstance(x, list | tuple) and kind_of(x) in dtypes.INEXACT and known(x) is not None
+        else x
+        for x in operands
+    ]
+
+
+def comparing(function: Callable[P, T]) -> Callable[P, T]:
+    """For an operation that compares its first two arguments `exactly`."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> T:
+        if len(args) > 1 and (
+            isinstance(args[0], list | tuple) or isinstance(args[1], list | tuple)
+        ):
+            args = (*unrounded(*args[:2]), *args[2:])
+        return function(*args, **kwargs)
+
+    return user_facing(wrapper)
 
 
 def along(x: Value, axis: int | None, name: str) -> tuple[Value, int]:

@@ -16,6 +16,7 @@ from hostler.dsl.numpy.arguments import (
     known_for_size,
     optional_dtype,
     type_of,
+    wide_enough,
 )
 from hostler.errors import ArgumentError, DTypeError, ShapeError, user_facing
 from hostler.ir import dims, dtypes, promotion
@@ -231,10 +232,11 @@ def arange(
         # Every element fits, so a step that does not may wrap around.
         pair = np.array([start % 2**64, step % 2**64], np.uint64).astype(wanted)
     else:
-        pair = host_array(
-            [float(start), float(step)],
-            dtypes.accumulator(promotion.settle(promotion.to_inexact(wanted))),
-        )
+        wide = dtypes.accumulator(wanted) if wanted in dtypes.INEXACT else dtypes.float64
+        # A step may be too small to move a float32 start, and many steps may undo a large one.
+        if builtins.abs(start) >= 2**24:
+            wide = promotion.settle(promotion.join(wide, dtypes.float64))
+        pair = host_array([float(start), float(step)], wide)
     return _steps(count, pair[0], pair[1], wanted, device=device)
 
 
@@ -244,6 +246,7 @@ def _linspace(
 ) -> Value:
     kind = promotion.join(promotion.to_inexact(result_kind(start, stop)), dtype)
     wide = dtypes.accumulator(promotion.settle(promotion.to_inexact(kind)))
+    wide = dtypes.float64 if dtype in dtypes.INTEGER else wide_enough(wide, start, stop)
     first, last = prims.broadcast_together(to_value(start, wide), to_value(stop, wide))
     index = prims.iota((num, *first.shape), 0)
     gaps = dims.max_size(num - 1 if endpoint else num, 1)

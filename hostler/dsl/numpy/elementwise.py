@@ -6,11 +6,18 @@ import builtins
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hostler.dsl.numpy import formulas
-from hostler.dsl.numpy.arguments import holds_kind, type_of
+from hostler.dsl.numpy.arguments import (
+    comparing,
+    exactly,
+    holds_kind,
+    is_weak,
+    type_of,
+    wide_enough,
+)
 from hostler.errors import DTypeError, user_facing
 from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit
@@ -51,6 +58,42 @@ def _binary(name: str, formula: Formula, doc: str, inexact: bool = False) -> Bin
         return apply(*prims.broadcast_together(*promote(x1, x2, inexact=inexact), operation=name))
 
     return _named(function, name, doc)
+
+
+def _in_enough_bits(formula: Formula, name: str, operands: Sequence[Any], inexact: bool) -> Value:
+    """For a float result that the low bits of a large integer decide, as of `t - 1.7e9`."""
+    apply = functools.partial(emit, formula) if isinstance(formula, ops.Op) else formula
+    dtype = wide = result_dtype(*operands, *[0.0] * inexact)
+    if dtype in dtypes.INEXACT:
+        wide = wide_enough(dtype, *operands)
+    if wide is not dtype:
+        operands = [x if is_weak(x) else to_value(x) for x in operands]
+        # In a quotient with floats, an integer's rounding is no worse than theirs.
+        if name == "divide" and any(x.dtype in dtypes.INEXACT for x in operands if not is_weak(x)):
+            wide = dtypes.accumulator(dtype)
+    given = prims.broadcast_together(*[to_value(x, wide) for x in operands], operation=name)
+    return prims.convert(apply(*given), dtype)
+
+
+def _periodic(name: str, op: ops.Op, doc: str) -> Unary:
+    def function(x: ArrayLike, /) -> Value:
+        return _in_enough_bits(op, name, [x], inexact=True)
+
+    return _named(function, name, doc)
+
+
+def _arithmetic(name: str, formula: Formula, doc: str, inexact: bool = False) -> Binary:
+    def function(x1: ArrayLike, x2: ArrayLike, /) -> Value:
+        return _in_enough_bits(formula, name, [x1, x2], inexact)
+
+    return _named(function, name, doc)
+
+
+def _comparison(name: str, op: ops.Op, doc: str) -> Binary:
+    def function(x1: ArrayLike, x2: ArrayLike, /) -> Value:
+        return emit(op, *prims.broadcast_together(*exactly(x1, x2), operation=name))
+
+    return comparing(_named(function, name, doc))
 
 
 def _rounding(name: str, formula: Callable[[Value], Value], doc: str) -> Unary:
@@ -103,9 +146,9 @@ log2 = _unary("log2", lambda x: formulas.logarithm(x, 2), "The logarithm to base
 log10 = _unary("log10", lambda x: formulas.logarithm(x, 10), "The logarithm to base 10.")
 sqrt = _unary("sqrt", ops.Sqrt(), "The principal square root.")
 rsqrt = _unary("rsqrt", ops.Rsqrt(), "`1 / sqrt(x)`.")
-sin = _unary("sin", ops.Sin(), "The sine of radians.")
-cos = _unary("cos", ops.Cos(), "The cosine of radians.")
-tan = _unary("tan", ops.Tan(), "The tangent of radians.")
+sin = _periodic("sin", ops.Sin(), "The sine of radians.")
+cos = _periodic("cos", ops.Cos(), "The cosine of radians.")
+tan = _periodic("tan", ops.Tan(), "The tangent of radians.")
 asin = _unary("asin", ops.Asin(), "The inverse sine, in radians.")
 acos = _unary("acos", ops.Acos(), "The inverse cosine, in radians.")
 atan = _unary("atan", ops.Atan(), "The inverse tangent, in radians.")
@@ -122,13 +165,15 @@ erf = _unary("erf", ops.Erf(), "The error function.")
 erfc = _unary("erfc", ops.Erfc(), "`1 - erf(x)`, exact for large x.")
 erfinv = _unary("erfinv", ops.ErfInv(), "The inverse of the error function.")
 
-add = _binary("add", _or_on_bools(ops.Add(), ops.Or()), "`x1 + x2`.")
-subtract = _binary("subtract", ops.Sub(), "`x1 - x2`.")
+add = _arithmetic("add", _or_on_bools(ops.Add(), ops.Or()), "`x1 + x2`.")
+subtract = _arithmetic("subtract", ops.Sub(), "`x1 - x2`.")
 multiply = _binary("multiply", _or_on_bools(ops.Mul(), ops.And()), "`x1 * x2`.")
-divide = _binary("divide", ops.Div(), "`x1 / x2`. Integers give float32.", inexact=True)
-floor_divide = _binary("floor_divide", formulas.floor_divide, "`x1 // x2`. An integer by 0 is 0.")
-remainder = _binary("remainder", formulas.remainder, "`x1 % x2`, with the sign of x2.")
-fmod = _binary("fmod", formulas.fmod, "The remainder with the sign of x1.")
+divide = _arithmetic("divide", ops.Div(), "`x1 / x2`. Integers give float32.", inexact=True)
+floor_divide = _arithmetic(
+    "floor_divide", formulas.floor_divide, "`x1 // x2`. An integer by 0 is 0."
+)
+remainder = _arithmetic("remainder", formulas.remainder, "`x1 % x2`, with the sign of x2.")
+fmod = _arithmetic("fmod", formulas.fmod, "The remainder with the sign of x1.")
 _power = _binary("pow", ops.Pow(), "`x1 ** x2`.")
 minimum = _binary("minimum", ops.Min(), "The smaller, or NaN if either is.")
 maximum = _binary("maximum", ops.Max(), "The larger, or NaN if either is.")
@@ -145,12 +190,12 @@ bitwise_right_shift = _binary("bitwise_right_shift", lambda x, y: x >> y, "`x1 >
 logical_and = _logical("logical_and", ops.And(), "Where both are true.")
 logical_or = _logical("logical_or", ops.Or(), "Where either is true.")
 logical_xor = _logical("logical_xor", ops.Xor(), "Where exactly one is true.")
-equal = _binary("equal", ops.Eq(), "`x1 == x2`.")
-not_equal = _binary("not_equal", ops.Ne(), "`x1 != x2`.")
-less = _binary("less", ops.Lt(), "`x1 < x2`.")
-less_equal = _binary("less_equal", ops.Le(), "`x1 <= x2`.")
-greater = _binary("greater", ops.Gt(), "`x1 > x2`.")
-greater_equal = _binary("greater_equal", ops.Ge(), "`x1 >= x2`.")
+equal = _comparison("equal", ops.Eq(), "`x1 == x2`.")
+not_equal = _comparison("not_equal", ops.Ne(), "`x1 != x2`.")
+less = _comparison("less", ops.Lt(), "`x1 < x2`.")
+less_equal = _comparison("less_equal", ops.Le(), "`x1 <= x2`.")
+greater = _comparison("greater", ops.Gt(), "`x1 > x2`.")
+greater_equal = _comparison("greater_equal", ops.Ge(), "`x1 >= x2`.")
 
 
 @operation("x")
@@ -224,6 +269,7 @@ def select(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Value:
     return emit(ops.Select(), *prims.broadcast_together(*operands, operation="where"))
 
 
+@comparing
 @operation("a", "b", "rtol", "atol")
 def isclose(
     a: ArrayLike,
@@ -233,8 +279,8 @@ def isclose(
     equal_nan: bool = False,
 ) -> Value:
     """Where `abs(a - b) <= atol + rtol * abs(b)`, or both are the same infinity."""
-    exact = prims.broadcast_together(*promote(a, b), operation="isclose")
-    x, y = map(formulas.widened, promote(*exact, inexact=True))
+    exact = prims.broadcast_together(*exactly(a, b), operation="isclose")
+    x, y = map(formulas.widened, exactly(*exact, 0.0)[:2])
     gap = prims.absolute(x - y)
     allowed = to_value(atol, gap.dtype) + to_value(rtol, gap.dtype) * prims.absolute(y)
     close = prims.equal(*exact) | ((gap <= allowed) & formulas.isfinite(y))

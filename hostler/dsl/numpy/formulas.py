@@ -106,16 +106,24 @@ def floor_divide(x: Value, y: Value) -> Value:
     return prims.convert(select(ordinary, exact, prims.floor(a / b)), x.dtype)
 
 
+def root(square: Value, scale: Value | None = None) -> Value:
+    """`scale * sqrt(square)`, with the slope 0 at 0, where the scale must be 1.
+
+    `simplify` knows this form, and gives its square the curvature that the chain rule would lose.
+    """
+    zero = equal(square, 0)
+    length = prims.sqrt(select(zero, 1, square))
+    return select(zero, stop_gradient(prims.sqrt(square)), scale * length if scale else length)
+
+
 def hypot(x: Value, y: Value) -> Value:
     check_real("hypot", x)
     a, b = widened(x), widened(y)
     scale = stop_gradient(prims.maximum(prims.absolute(a), prims.absolute(b)))
     infinite = isinf(a) | isinf(b)
-    edge = infinite | equal(scale, 0)
-    divisor = select(edge, 1, scale)
-    squares = sum(prims.square(select(edge, 1, part) / divisor) for part in (a, b))
-    length = select(edge, 0, divisor * prims.sqrt(squares))  # type: ignore[arg-type]
-    return prims.convert(select(infinite, math.inf, length), x.dtype)
+    divisor = select(infinite | equal(scale, 0), 1, scale)
+    first, second = (prims.square(select(infinite, 1, part) / divisor) for part in (a, b))
+    return prims.convert(root(first + second, select(infinite, math.inf, divisor)), x.dtype)
 
 
 def logaddexp(x: Value, y: Value) -> Value:
@@ -175,7 +183,9 @@ def squared_magnitude(x: Value) -> Value:
 def sinc(x: Value) -> Value:
     angle = x * math.pi
     # Near 0 the quotient is right, but its derivatives cancel.
-    near = prims.absolute(angle) < 0.03
+    near = prims.absolute(angle) < 1
     square, safe = prims.square(select(near, angle, 0)), select(near, 1, angle)
-    series = 1 - square / 6 * (1 - square / 20 * (1 - square / 42))
+    series = prims.full_like(x, 1)
+    for power in range(22 if dtypes.real_part(x.dtype) == dtypes.float64 else 14, 0, -2):
+        series = 1 - square * series * (1 / (power * (power + 1)))
     return select(near, series, prims.sin(safe) / safe)

@@ -53,13 +53,11 @@ def _source(place: Value, size: Size, mode: str) -> Value:
 def _margin(x: Value, axis: int, first: Size, width: Size, mode: str) -> Value:
     """The padding at the places from `first`, where the array's own count from 0."""
     if mode in _STATISTICS:
-        fill = to_value(_STATISTICS[mode](x, axis, keepdims=True))
-        fill = prims.convert(
-            emit(ops.Round(), fill)
-            if fill.dtype in dtypes.FLOAT and x.dtype in dtypes.INTEGER
-            else fill,
-            x.dtype,
+        exact = mode == "mean" and x.dtype in dtypes.INTEGER
+        fill = to_value(
+            _STATISTICS[mode](prims.convert(x, dtypes.float64) if exact else x, axis, keepdims=True)
         )
+        fill = prims.convert(emit(ops.Round(), fill) if exact else fill, x.dtype)
         return prims.broadcast_to(fill, prims.replaced(x.shape, axis, width))
     sources = _source(prims.iota([width], 0, dtypes.int64) + first, x.shape[axis], mode)
     return prims.move_axis(prims.take(x, [axis], [sources]), 0, axis)

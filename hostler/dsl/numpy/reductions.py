@@ -7,15 +7,25 @@ import math
 from typing import Any
 
 from hostler.dsl.numpy import elementwise, formulas
-from hostler.dsl.numpy.arguments import Axis, along, index_dtype, optional_dtype, require
+from hostler.dsl.numpy.arguments import (
+    Axis,
+    along,
+    comparing,
+    exactly,
+    index_dtype,
+    optional_dtype,
+    require,
+    wide_enough,
+)
 from hostler.errors import ShapeError
 from hostler.ir import dims, dtypes
 from hostler.ir.dims import Size
 from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Value
 from hostler.runtime.array import Array, ArrayLike
+from hostler.runtime.conversion import result_dtype
 from hostler.tracing.eager import operation
-from hostler.tracing.values import promote, to_axes, to_value
+from hostler.tracing.values import to_axes, to_value
 
 
 def count_of(x: Value, axes: tuple[int, ...]) -> Size:
@@ -86,7 +96,8 @@ def _count(x: Value, axes: tuple[int, ...], keepdims: bool, where: ArrayLike | N
     dtype = dtypes.real_part(x.dtype)
     if where is None:
         return prims.constant(count_of(x, axes), dtype)
-    return prims.reduce_sum(prims.convert(_mask(where, x), dtype), axes, keepdims)
+    ones = prims.convert(_mask(where, x), index_dtype(count_of(x, axes)))
+    return prims.convert(prims.reduce_sum(ones, axes, keepdims), dtype)
 
 
 def _mean(x: Value, axes: tuple[int, ...], keepdims: bool, where: ArrayLike | None) -> Value:
@@ -94,8 +105,9 @@ def _mean(x: Value, axes: tuple[int, ...], keepdims: bool, where: ArrayLike | No
     return _divided(total, _count(x, axes, keepdims, where))
 
 
-def _inexact(x: ArrayLike, dtype: Any) -> Value:
-    return promote(to_value(x, optional_dtype(dtype)), inexact=True)[0]
+def _widened(x: Value) -> Value:
+    """x in the float dtype that its statistics are computed in."""
+    return formulas.widened(prims.convert(x, wide_enough(result_dtype(x, 0.0), x)))
 
 
 @operation("x", "where")
@@ -109,15 +121,19 @@ def mean(
     where: ArrayLike | None = None,
 ) -> Value:
     """The arithmetic mean. No elements give NaN."""
-    value = _inexact(x, dtype)
+    value = to_value(x, optional_dtype(dtype))
     axes = to_axes(axis, value.rank, "mean")
-    return prims.convert(_mean(formulas.widened(value), axes, keepdims, where), value.dtype)
+    return prims.convert(_mean(_widened(value), axes, keepdims, where), result_dtype(value, 0.0))
 
 
 def _variance(
     x: Value, axes: tuple[int, ...], keepdims: bool, lost: float, where: ArrayLike | None
 ) -> Value:
-    x = formulas.widened(x)
+    if x.dtype in (dtypes.int64, dtypes.uint64):
+        # Even float64 rounds these, as it does timestamps in nanoseconds, but not their distances.
+        least = prims.reduce_min(_masked(x, where, dtypes.finite_range(x.dtype)[1]), axes, True)
+        x = prims.bitcast(x - least, dtypes.uint64)
+    x = _widened(x)
     squares = formulas.squared_magnitude(_masked(x - _mean(x, axes, True, where), where, 0))
     freedom = prims.maximum(_count(x, axes, keepdims, where) - to_value(lost, squares.dtype), 0)
     return prims.reduce_sum(squares, axes, keepdims) / freedom
@@ -136,10 +152,10 @@ def var(
     where: ArrayLike | None = None,
 ) -> Value:
     """The variance: squared deviations over `count - correction`. `ddof` is NumPy's name."""
-    value = _inexact(x, dtype)
+    value = to_value(x, optional_dtype(dtype))
     axes = to_axes(axis, value.rank, "var")
     variance = _variance(value, axes, keepdims, correction or ddof, where)
-    return prims.convert(variance, dtypes.real_part(value.dtype))
+    return prims.convert(variance, dtypes.real_part(result_dtype(value, 0.0)))
 
 
 @operation("x", "where")
@@ -155,12 +171,10 @@ def std(
     where: ArrayLike | None = None,
 ) -> Value:
     """The square root of `var`. Where it is 0, so is its gradient."""
-    value = _inexact(x, dtype)
+    value = to_value(x, optional_dtype(dtype))
     axes = to_axes(axis, value.rank, "std")
     variance = _variance(value, axes, keepdims, correction or ddof, where)
-    flat = prims.equal(variance, 0)
-    deviation = prims.select(flat, 0, prims.sqrt(prims.select(flat, 1, variance)))
-    return prims.convert(deviation, dtypes.real_part(value.dtype))
+    return prims.convert(formulas.root(variance), dtypes.real_part(result_dtype(value, 0.0)))
 
 
 def _extreme(
@@ -255,6 +269,7 @@ def count_nonzero(x: ArrayLike, /, axis: Axis = None, *, keepdims: bool = False)
     return prims.reduce_sum(ones, to_axes(axis, value.rank, "count_nonzero"), keepdims)
 
 
+@comparing
 @operation("a", "b", "rtol", "atol")
 def allclose(
     a: ArrayLike,
@@ -267,10 +282,11 @@ def allclose(
     return all(elementwise.isclose(a, b, rtol, atol, equal_nan))
 
 
+@comparing
 @operation("a", "b")
 def array_equal(a: ArrayLike, b: ArrayLike, equal_nan: bool = False) -> Value:
     """Whether the arrays have one shape and equal elements."""
-    x, y = promote(a, b)
+    x, y = exactly(a, b)
     if x.rank != y.rank or builtins.any(m - n for m, n in zip(x.shape, y.shape, strict=True)):
         return prims.constant(False, dtypes.bool_)
     same = prims.equal(x, y)
@@ -284,13 +300,14 @@ def average(
     """The weighted mean. The weights have the shape of x, or are a vector along the one axis."""
     if weights is None:
         return mean(x, axis, keepdims=keepdims)
-    value, weight = promote(x, weights, inexact=True)
+    dtype = result_dtype(x, weights, 0.0)
+    value, weight = (to_value(v, wide_enough(dtype, x, weights)) for v in (x, weights))
     axes = to_axes(axis, value.rank, "average")
     if weight.shape != value.shape and [weight.shape] != [(value.shape[a],) for a in axes]:
         raise ShapeError(f"the weights {weight.type} do not fit the axes {axes} of {value.type}")
     weight = formulas.widened(prims.broadcast(weight, value.shape, axes))
     total = prims.reduce_sum(formulas.widened(value) * weight, axes, keepdims)
-    return prims.convert(total / prims.reduce_sum(weight, axes, keepdims), value.dtype)
+    return prims.convert(total / prims.reduce_sum(weight, axes, keepdims), dtype)
 
 
 def _numbers(x: ArrayLike) -> Value:

@@ -14,6 +14,8 @@ import numpy as np
 from hostler.dsl.numpy import elementwise, joining, manipulation, scans, sorting
 from hostler.dsl.numpy.arguments import (
     along,
+    comparing,
+    exactly,
     flattened,
     index_dtype,
     known,
@@ -28,7 +30,7 @@ from hostler.ir.emit import ordering, prims
 from hostler.ir.graph import Value
 from hostler.runtime.array import Array, ArrayLike
 from hostler.tracing.eager import operation
-from hostler.tracing.values import promote, to_axis, to_shape, to_size, to_value
+from hostler.tracing.values import to_axis, to_shape, to_size, to_value
 
 
 def _compacted(keep: Value, x: Value, size: Size, fill: Any) -> Value:
@@ -200,10 +202,11 @@ def unique(
     return results if len(fields) > 1 else results[0]
 
 
+@comparing
 @operation("x1", "x2")
 def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Value:
     """For each element of x1, whether x2 has an equal one."""
-    wanted, members = promote(x1, x2)
+    wanted, members = exactly(x1, x2)
     members = flattened(members)
     count = members.shape[0]
     if members.dtype in dtypes.COMPLEX or dims.always_at_most(count, sorting.MAX_LINEAR_SEARCH):

@@ -5,17 +5,29 @@ from __future__ import annotations
 import math
 
 from hostler.dsl.numpy import formulas
-from hostler.dsl.numpy.arguments import Axis, along, check_choice, index_dtype, known
+from hostler.dsl.numpy.arguments import (
+    Axis,
+    along,
+    check_choice,
+    comparing,
+    exactly,
+    index_dtype,
+    known,
+    type_of,
+    unrounded,
+    wide_enough,
+)
 from hostler.dsl.numpy.reductions import nonempty
 from hostler.errors import ArgumentError, ShapeError, user_facing
 from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit_all
+from hostler.ir.dtypes import DType
 from hostler.ir.emit import ordering, prims, regions
 from hostler.ir.graph import Value
 from hostler.runtime.array import Array, ArrayLike
-from hostler.runtime.conversion import host_array
+from hostler.runtime.conversion import host_array, result_dtype
 from hostler.tracing.eager import operation
-from hostler.tracing.values import promote, to_axes, to_size, to_value
+from hostler.tracing.values import to_axes, to_size, to_value
 
 # Up to this many elements, comparing with each is quicker than a loop of halvings.
 MAX_LINEAR_SEARCH = 32
@@ -73,13 +85,14 @@ def count_below(ascending: Value, wanted: Value, or_equal: bool) -> Value:
     return regions.while_loop(lambda width, _: width > 0, halve, start)[1]
 
 
+@comparing
 @operation("x1", "x2", "sorter")
 def searchsorted(
     x1: ArrayLike, x2: ArrayLike, /, side: str = "left", sorter: ArrayLike | None = None
 ) -> Value:
     """Where each element of x2 would go in the sorted vector x1: before its equals, or "right"."""
     check_choice(side, ("left", "right"), "the side of searchsorted")
-    ascending, wanted = promote(x1, x2)
+    ascending, wanted = exactly(x1, x2)
     formulas.check_real("searchsorted", ascending)
     if ascending.rank != 1:
         raise ShapeError(f"searchsorted searches a vector, not {ascending.type}")
@@ -89,56 +102,81 @@ def searchsorted(
 
 
 def _between(low: Value, high: Value, weight: Value) -> Value:
-    """From low at the weight 0 to high at 1. An infinite end that has no weight gives no NaN."""
-    high = prims.select(prims.equal(weight, 0), low, high)
+    """Exactly low at the weight 0 and high at 1. An infinite end with no weight gives no NaN."""
     finite = prims.is_finite(high - low)
     start, end = prims.select(finite, low, 0), prims.select(finite, high, 0)
-    return prims.select(finite, start + weight * (end - start), low / 2 + high / 2)
+    first_half = weight <= 0.5
+    line = prims.select(first_half, start, end) + (end - start) * prims.select(
+        first_half, weight, weight - 1
+    )
+    ends = ((low, 1 - weight), (high, weight))
+    parts = [prims.select(finite | prims.equal(share, 0), 0, y) * share for y, share in ends]
+    return prims.select(finite, line, parts[0] + parts[1])
 
 
 @operation("x", "xp", "fp", "left", "right")
+def _interp(
+    x: ArrayLike,
+    xp: ArrayLike,
+    fp: ArrayLike,
+    left: ArrayLike | None,
+    right: ArrayLike | None,
+    dtype: DType,
+) -> Value:
+    at, knots, heights = map(formulas.widened, exactly(x, xp, fp, 0.0)[:3])
+    if knots.rank != 1 or knots.shape != heights.shape:
+        raise ShapeError(
+            f"interp needs two vectors of one length, not {type_of(xp)} and {type_of(fp)}"
+        )
+    knots = nonempty(knots, (0,), "interp")
+    after = prims.minimum(to_value(searchsorted(knots, at, "right")), knots.shape[0] - 1)
+    x0, x1, y0, y1 = (prims.take(v, [0], [i]) for v in (knots, heights) for i in (after - 1, after))
+    flat = prims.equal(x0, x1) | (at < x0) | (at > x1)
+    weight = prims.select(flat, 1, at - x0) / prims.select(flat, 1, x1 - x0)
+    result = prims.select(prims.is_nan(at), at, _between(y0, y1, weight))
+    for beyond, fill in ((at < x0, left), (at > x1, right)):
+        if fill is not None:
+            result = prims.select(beyond, to_value(fill, result.dtype), result)
+    return prims.convert(result, dtype)
+
+
+@user_facing
 def interp(
     x: ArrayLike,
     xp: ArrayLike,
     fp: ArrayLike,
     left: ArrayLike | None = None,
     right: ArrayLike | None = None,
-) -> Value:
-    """At x, the line through the points (xp, fp), where xp rises. Beyond them, the end values."""
-    at, knots, heights = promote(x, xp, fp, inexact=True)
-    if knots.rank != 1 or knots.shape != heights.shape:
-        raise ShapeError(
-            f"interp needs two vectors of one length, not {knots.type} and {heights.type}"
-        )
-    knots = nonempty(knots, (0,), "interp")
-    after = to_value(searchsorted(knots, at, "right"))
-    x0, x1, y0, y1 = (prims.take(v, [0], [i]) for v in (knots, heights) for i in (after - 1, after))
-    flat = prims.equal(x0, x1)
-    weight = prims.select(flat, 0, at - x0) / prims.select(flat, 1, x1 - x0)
-    result = prims.select(prims.is_nan(at), at, _between(y0, y1, weight))
-    for beyond, fill in ((at < x0, left), (at > x1, right)):
-        if fill is not None:
-            result = prims.select(beyond, to_value(fill, result.dtype), result)
-    return result
+) -> Array:
+    """At x, the line through the points (xp, fp), where xp rises. Beyond them, the end values.
+
+    At a knot the slope is that of the segment to its right, and at the last, to its left.
+    """
+    at, knots, heights = unrounded(x, xp, fp)
+    return _interp(at, knots, heights, left, right, result_dtype(x, xp, fp, 0.0))
 
 
 @operation("x", "q")
 def _quantile(x: ArrayLike, q: ArrayLike, axis: Axis, keepdims: bool, name: str) -> Value:
-    (value,) = promote(x, inexact=True)
+    value, dtype = to_value(x), result_dtype(x, 0.0)
     formulas.check_real(name, value)
     axes = to_axes(axis, value.rank, name)
     ranked = _sorted(prims.flatten_axes(nonempty(value, axes, name), axes), 0, False, False)
-    ranked = formulas.widened(ranked)
+    ranked = formulas.widened(prims.convert(ranked, wide_enough(dtype, value)))
     last = ranked.shape[0] - 1
     # float32 cannot count the elements of a long axis.
     exact = isinstance(last, int) and last < 2**12
     place = to_value(q, ranked.dtype if exact else dtypes.float64) * last
-    below = prims.convert(prims.floor(place), index_dtype(last))
+    # The last element ends the last segment, so that the slope by q there is that segment's.
+    whole = prims.maximum(prims.minimum(prims.floor(place), last - 1), 0)
+    below = prims.convert(whole, index_dtype(last))
     low, high = (prims.take(ranked, [0], [index]) for index in (below, below + 1))
-    weight = prims.convert(place - prims.floor(place), ranked.dtype)
+    weight = prims.convert(
+        prims.select(place < 0, 0, prims.select(place > last, 1, place - whole)), ranked.dtype
+    )
     result = _between(low, high, prims.broadcast(weight, low.shape, range(place.rank)))
     has_nan = prims.is_nan(prims.take(ranked, [0], prims.as_indices([last])))
-    result = prims.convert(prims.select(has_nan, math.nan, result), value.dtype)
+    result = prims.convert(prims.select(has_nan, math.nan, result), dtype)
     return prims.expand_dims(result, [place.rank + a for a in axes]) if keepdims else result
 
 
