@@ -105,6 +105,8 @@ class _Writer:
     def __init__(self, seed):
         self.chance, self.rng = random.Random(seed), np.random.default_rng(seed)
         self.lines, self.inputs, self.made = [], [], []
+        # A workaround is left out of programs with no product and few axes, so those get a share.
+        self.is_plain = seed % 4 == 3
 
     def _long(self):
         return self.chance.choice(
@@ -114,7 +116,11 @@ class _Writer:
     def _shape(self, kind):
         pick, one_of = self.chance.choices, self.chance.choice
         if kind == "high rank":
-            shape = pick(SMALL, k=one_of([4, 5, 6, 7, 7, 7]))
+            shape = (
+                pick(SMALL + MEDIUM, k=4)
+                if self.is_plain
+                else pick(SMALL, k=one_of([4, 5, 6, 7, 7, 7]))
+            )
         elif kind == "tall":
             shape = [self._long(), *pick(SMALL[1:8], k=one_of([0, 1, 1, 1, 1, 1, 2, 3]))]
         else:
@@ -132,7 +138,7 @@ class _Writer:
 
     def _line(self, code, dtype, value, error):
         value = np.asarray(value, np.float64)
-        need(0 < value.size <= MOST_ELEMENTS and value.ndim <= 7)
+        need(0 < value.size <= MOST_ELEMENTS and value.ndim <= (4 if self.is_plain else 7))
         limit = {"float16": 6e4, "int8": 127}.get(dtype, 2**30)
         need((np.abs(value) + error).max() <= limit)
         # A bound as large as the values would check nothing.
@@ -287,7 +293,7 @@ class _Writer:
         return self._line(f"hl.top_k({x.name}, {k})[0]", x.dtype, value, error)
 
     def _bilinear(self, code, apply, x, y, terms):
-        need(x.dtype != "int8")
+        need(x.dtype != "int8" and not self.is_plain)
         value, size = apply(x.value, y.value), apply(np.abs(x.value), np.abs(y.value))
         exact, error = x.is_exact and y.is_exact, 0
         if not exact:

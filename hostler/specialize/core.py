@@ -75,9 +75,8 @@ def specialize(
     has_sites = any(name in bytecode for name in _SITE_NAMES)
     tunes = target.platform == "gpu" and options.kernels == "auto" and tuning.may_gain(bytecode)
     branches = platforms.BY_PLATFORM.encode() in bytecode
-    needed = workarounds.flags_for(target)
     if not (symbolic or options.donated or has_sites or tunes or mesh or branches):
-        return Specialized(bytecode, output_types, needed)
+        return Specialized(bytecode, output_types, workarounds.flags_for(target, bytecode))
     # These load with the first program that may need them.
     from hostler.compiler.refine import fix_sizes_as_declared
     from hostler.specialize.kernels.swap import Swapper
@@ -111,8 +110,9 @@ def specialize(
         elif options.donated:
             _alias_donated(module, input_types, output_types, options.donated)
         bytecode = mlir.serialize(module, mlir.NEWEST_VERSION)
+    flags = flags | workarounds.flags_for(target, bytecode)
     return Specialized(
-        bytecode, output_types, flags | needed, swapper.choices, swapper.effects, notes, optional
+        bytecode, output_types, flags, swapper.choices, swapper.effects, notes, optional
     )
 
 

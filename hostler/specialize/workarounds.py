@@ -1,14 +1,17 @@
 """The faults of XLA that hostler steers around, and the test that guards each.
 
-A row with `flags` is applied from here, to every compile for a target that has the fault. Any other
+A row with `flags` is applied from here, to each compile that may meet the fault. Any other row
 names the code that applies it. Code in `compiler/` and `transforms/` shapes the artifact, which may
 later meet any jaxlib, so it does not ask for the version.
 """
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from hostler.compiler import mlir, modules
 from hostler.specialize.target import Target, Version
 
 _SINGLE_OPS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
@@ -23,20 +26,36 @@ class Workaround(NamedTuple):
     # The first jaxlib without the fault, or None where none is known.
     fixed_in: Version | None = None
     flags: tuple[tuple[str, Any], ...] = ()
+    # Whether a program, given as bytecode, may meet the fault.
+    is_at_risk: Callable[[bytes], bool] = lambda bytecode: True
 
     def applies_to(self, target: Target) -> bool:
         is_fixed = self.fixed_in is not None and target.jaxlib >= self.fixed_in
         return self.platform in (None, target.platform) and not is_fixed
 
 
+def _has_products_or_many_axes(bytecode: bytes) -> bool:
+    """Other programs keep YNNPACK's reductions, which are up to 10 times as fast as XLA's own."""
+    # An artifact names each kind of op that it holds. XLA writes the last two with products.
+    if re.search(rb"(dot|dot_general|einsum|convolution|cholesky|triangular_solve)_v", bytecode):
+        return True
+    if b"reduce_" not in bytecode:
+        return False
+    with mlir.context():
+        module = mlir.deserialize(bytecode)
+        types = {x.type for op in modules.operations(module) for x in op.operands}
+        return any(getattr(type, "rank", 0) > 4 for type in types)
+
+
 WORKAROUNDS = [
     Workaround(
         "YNNPACK's fused reductions are wrong past row 32,768 of a product, and crash on 7 axes",
-        "YNNPACK gets only single products and convolutions",
+        "where there is a product or a fifth axis, YNNPACK gets only products and convolutions",
         "test_a_product_that_feeds_a_reduction",
         "cpu",
         fixed_in=(0, 11),
         flags=(("xla_cpu_experimental_ynn_fusion_type", _SINGLE_OPS),),
+        is_at_risk=_has_products_or_many_axes,
     ),
     Workaround(
         "a dynamic slice of a dynamic slice is merged into one, which loses a clamp",
@@ -121,6 +140,7 @@ WORKAROUNDS = [
 ]
 
 
-def flags_for(target: Target) -> dict[str, Any]:
-    """The XLA flags that every program for this target needs, whatever its options."""
-    return dict(flag for row in WORKAROUNDS if row.applies_to(target) for flag in row.flags)
+def flags_for(target: Target, bytecode: bytes) -> dict[str, Any]:
+    """The XLA flags that this program needs on this target, whatever its options."""
+    rows = [row for row in WORKAROUNDS if row.flags and row.applies_to(target)]
+    return dict(flag for row in rows if row.is_at_risk(bytecode) for flag in row.flags)

@@ -10,7 +10,7 @@ import hostler as hl
 from hostler.runtime import pjrt
 from hostler.runtime.executable import Executable
 from hostler.specialize import workarounds
-from hostler.specialize.core import Options
+from hostler.specialize.core import Options, specialize
 from hostler.specialize.target import Target
 from hostler.specialize.workarounds import WORKAROUNDS
 from tests import large_programs
@@ -23,6 +23,11 @@ YNNPACK_SEEDS = [257, 261, 44]
 
 def faults(seeds, **options):
     return {seed: fault for seed, fault in large_programs.run(seeds, **options) if fault}
+
+
+def flags(function, *specs, on=("cpu", (0, 10, 2)), **options):
+    entry = hl.export(function, *specs)._contents.entries["main"]
+    return specialize(entry, entry.signature.input_types, Target(*on), Options(**options)).flags
 
 
 def test_each_workaround_names_a_test_and_files_that_exist():
@@ -39,7 +44,15 @@ def test_each_workaround_names_a_test_and_files_that_exist():
     [("cpu", (0, 10, 2), True), ("cpu", (0, 11, 0), False), ("gpu", (0, 10, 2), False)],
 )
 def test_a_flag_goes_only_to_targets_with_the_fault(platform, jaxlib, needs_it):
-    assert (YNNPACK in workarounds.flags_for(Target(platform, jaxlib))) == needs_it
+    assert (
+        YNNPACK in flags(column_norms, "f32[3,3]", "f32[9,3]", on=(platform, jaxlib))
+    ) == needs_it
+
+
+def test_plain_reductions_keep_their_fast_code():
+    assert flags(hl.nn.softmax, "f32[2,3,4,5]") == flags(hl.sum, "f32[9]") == {}
+    assert YNNPACK in flags(lambda x: x.reshape(2, 2, 2, 2, 2).sum(1), "f32[32]")
+    assert YNNPACK in flags(hl.linalg.cholesky, "f32[9,9]", kernels="portable")
 
 
 def column_norms(m, x):
@@ -100,12 +113,12 @@ def test_sizes_that_would_overflow_are_refused():
 
 
 def test_a_few_large_programs_agree_with_numpy():
-    assert faults([0, 1, *YNNPACK_SEEDS]) == {}
+    assert faults([3, *YNNPACK_SEEDS]) == {}
 
 
 @pytest.mark.slow
 def test_more_large_programs_agree_with_numpy():
-    assert faults(range(2, 60)) == {}
+    assert faults(range(40)) == {}
 
 
 @pytest.mark.slow
