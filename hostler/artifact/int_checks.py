@@ -23,7 +23,7 @@ def _count(n: Any) -> Any:
     return min(max(n, 0), 64 + n % 2) if type(n) is int else n
 
 
-# By the names of the IR's ops.
+# By Python's names. As in a trace, a division by 0 gives 0.
 OPERATORS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -31,7 +31,15 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "neg": operator.neg,
     "abs": operator.abs,
     "pow": lambda a, b: a ** _count(b),
-    "shift_left": lambda a, b: a << _count(b),
+    "lshift": lambda a, b: a << _count(b),
+    "rshift": lambda a, b: a >> (max(b, 0) if type(b) is int else b),
+    "floordiv": lambda a, b: 0 if type(b) is int and not b else a // b,
+    "mod": lambda a, b: 0 if type(b) is int and not b else a % b,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "pos": operator.pos,
+    "invert": operator.invert,
 }
 
 

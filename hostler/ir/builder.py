@@ -56,6 +56,8 @@ class TraceNotes:
     captures: dict[int, Value] = field(default_factory=dict)
     # The dtypes that traced Python ints and sizes had to take, and the first line that asked.
     int_uses: dict[tuple[Value | Dim, DType], Location] = field(default_factory=dict)
+    # The Python operator, and its operands, that made each traced Python int.
+    int_operators: dict[Value, tuple[str, list[Value]]] = field(default_factory=dict)
     # For a custom_jvp or custom_vjp whose rule is being traced: its functions, as at its call.
     custom_rules: dict[object, list[Callable[..., Any]]] = field(default_factory=dict)
 

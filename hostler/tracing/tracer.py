@@ -11,7 +11,7 @@ from typing import Any
 from hostler.artifact import int_checks
 from hostler.artifact.int_checks import Formula, IntCheck
 from hostler.errors import TraceError
-from hostler.ir import dims, dtypes, ops
+from hostler.ir import dims, ops
 from hostler.ir.builder import Builder, Captured, TraceNotes, current, emit_all
 from hostler.ir.dims import Dim
 from hostler.ir.emit import prims
@@ -124,12 +124,12 @@ def trace(
         outer.int_uses.setdefault((value, dtype), location)
         if isinstance(value, Dim):
             checks.append(IntCheck(value, dtype, location))
-        elif value.owner is builder.mark and (formula := _formula_of(value, positions)) is not None:
+        elif (formula := _formula_of(value, positions, outer)) is not None:
             checks.append(IntCheck(formula, dtype, location))
     return Traced(graph, tuple(builder.captures), result_tree, tuple(checks))
 
 
-def _formula_of(value: Value, positions: dict[Value, int]) -> Formula | None:
+def _formula_of(value: Value, positions: dict[Value, int], notes: TraceNotes) -> Formula | None:
     """How `value` follows from the inputs at `positions`, if by short and plain arithmetic."""
     room = int_checks.MAX_TERMS
 
@@ -138,15 +138,14 @@ def _formula_of(value: Value, positions: dict[Value, int]) -> Formula | None:
         room -= 1
         if room < 0 or x in positions:
             return None if room < 0 else ("input", positions[x])
-        if x.node is None or x.dtype != dtypes.int64:
-            return None
-        op, known = x.node.op, prims.splat_of(x)
-        if known is not None or isinstance(op, ops.SizeValue):
-            return op.size if isinstance(op, ops.SizeValue) else int(known)
-        if isinstance(op, ops.Convert):
-            return read(x.node.operands[0])
-        parts = list(map(read, x.node.operands)) if op.name in int_checks.OPERATORS else [None]
-        return None if any(part is None for part in parts) else (op.name, *parts)
+        if x in notes.int_operators:
+            name, operands = notes.int_operators[x]
+            parts = list(map(read, operands))
+            return None if any(part is None for part in parts) else (name, *parts)
+        if isinstance(x.op, ops.SizeValue):
+            return x.op.size
+        known = x.array if isinstance(x, Captured) else prims.splat_of(x)
+        return None if known is None else int(known)
 
     return read(value)
 
