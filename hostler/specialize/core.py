@@ -11,7 +11,7 @@ from hostler.artifact.signature import Entry
 from hostler.compiler import mlir, mlir_types, modules, platforms
 from hostler.errors import ArgumentError
 from hostler.ir.types import TensorType
-from hostler.specialize import partition, tuning, workarounds
+from hostler.specialize import division, partition, tuning, workarounds
 from hostler.specialize.shardings import AbstractSharding
 from hostler.specialize.target import Target
 
@@ -75,7 +75,12 @@ def specialize(
     has_sites = any(name in bytecode for name in _SITE_NAMES)
     tunes = target.platform == "gpu" and options.kernels == "auto" and tuning.may_gain(bytecode)
     branches = platforms.BY_PLATFORM.encode() in bytecode
+    divides = division.may_need(bytecode)
     if not (symbolic or options.donated or has_sites or tunes or mesh or branches):
+        if divides:
+            with mlir.context():
+                division.keep_exact(module := mlir.deserialize(bytecode), target.platform)
+                bytecode = mlir.serialize(module, mlir.NEWEST_VERSION)
         return Specialized(bytecode, output_types, workarounds.flags_for(target, bytecode))
     # These load with the first program that may need them.
     from hostler.compiler.refine import fix_sizes_as_declared
@@ -98,6 +103,8 @@ def specialize(
         swapper = Swapper(module, target, forbidden, refused)
         if has_sites:
             swapper.run()
+        if divides or swapper.swapped:
+            division.keep_exact(module, target.platform)
         flags, notes = tuning.tune(module) if tunes and _TUNING not in refused else ({}, [])
         optional = [*swapper.swapped, *([_TUNING] if notes else [])]
         notes += [refused[_TUNING]] if _TUNING in refused else []

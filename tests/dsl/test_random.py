@@ -161,7 +161,7 @@ def test_a_member_of_weight_zero_is_never_chosen():
 
 def test_small_weights_after_a_large_one_keep_their_shares():
     """Each small weight is a sixth of the spacing of float32 at their running sum."""
-    weights = np.float32([3e30] + [3e30 * 2e-8] * 200_000)
+    weights = np.float32([3e38] + [3e38 * 2e-8] * 200_000)
     drawn = np.asarray(hl.random.choice(hl.random.key(0), len(weights), (10**6,), p=weights))
     counts = np.bincount(drawn[drawn > 0] % 12, minlength=12)
     assert stats.binomtest(counts.sum(), 10**6, 4e-3 / (1 + 4e-3)).pvalue > 1e-3

@@ -1,0 +1,86 @@
+"""A float division is rounded once, as NumPy's is, whatever is known of its divisor."""
+
+import numpy as np
+import pytest
+
+import hostler as hl
+from hostler import nn
+from hostler.ir import dtypes
+from hostler.specialize import division
+
+FLOATS = [hl.float16, hl.bfloat16, hl.float32, hl.float64, hl.float8_e4m3fn, hl.float8_e5m2]
+
+
+def quotients(xp, x, y):
+    divisor, table = y.dtype.type(40), np.arange(1, 65).astype(y.dtype)
+    by_constants = x / divisor, x / table, x[0, 0] / divisor, divisor / x
+    return *by_constants, x / y[3], x / y[:, None], xp.asarray(table) / y[3]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_quotients_are_correctly_rounded(dtype, rng):
+    x, y = (rng.uniform(1, 100, shape).astype(dtype) for shape in ((50, 64), 50))
+    x[1, :3], y[:3] = [np.nan, -0.0, np.inf], [np.nan, 0, -np.inf]
+
+    def function(x, y):
+        return quotients(hl, x, y)
+
+    with np.errstate(all="ignore"):
+        expected = quotients(np, x, y)
+    name = dtypes.NAMES[dtype]
+    symbolic = hl.export(function, f"{name}[n,64]", f"{name}[n]")
+    assert "stablehlo.divide" in symbolic.mlir() and "stablehlo.select" not in symbolic.mlir()
+    for run in (function, hl.jit(function), hl.load(symbolic)):
+        for found, wanted in zip(run(hl.asarray(x), hl.asarray(y)), expected, strict=True):
+            np.testing.assert_array_equal(np.float64(found), np.float64(wanted))
+
+
+def test_what_a_gpu_is_given_is_correctly_rounded_too(monkeypatch, rng):
+    keep_exact, modules = division.keep_exact, []
+
+    def as_on_a_gpu(module, platform):
+        keep_exact(module, "gpu")
+        modules.append(str(module))
+
+    monkeypatch.setattr(division, "keep_exact", as_on_a_gpu)
+    x = np.append(rng.uniform(1, 100, 10**5), [3e38, 0, np.inf]).astype("f4")
+    for divisor in np.float32([41, 3e38, 0.1, 0]):
+        with np.errstate(all="ignore"):
+            expected = x / divisor
+        found = hl.jit(lambda x, y: (x / divisor, x / y))(x, divisor)  # noqa: B023
+        normal = ~(np.abs(expected) < np.finfo("f4").tiny)
+        np.testing.assert_array_equal(np.array(found)[:, normal], [expected[normal]] * 2)
+    assert modules and all("f64" in text for text in modules)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("count", [41, 49, 107])
+def test_a_number_over_itself_is_one(dtype, count):
+    def ones(x):
+        signs = hl.concat([x, -x])
+        return [
+            x.mean(),
+            x.mean(where=x > 0),
+            hl.average(x, weights=x),
+            signs.var(),
+            nn.avg_pool(x[None, None], count),
+            nn.rms_norm(x, eps=0),
+            nn.layer_norm(x) + 1,
+            hl.floor(x * count / count),
+            x * count // count,
+            x * count % count + 1,
+            (x * count / (x * count).max()).min(),
+            hl.linspace(x[0] * 0, x[0] * count, count + 1)[1],
+            hl.scan(lambda c, y: (c, y * count / c), x.sum(), x)[1],
+            (x * count * 1j / count).imag,
+        ]
+
+    x = hl.ones(count, dtype)
+    for run in (ones, hl.jit(ones)):
+        assert [np.unique(y).tolist() for y in run(x)] == [[1]] * 14
+
+
+def test_a_reciprocal_or_a_product_of_divisors_does_not_leave_the_range():
+    x = np.float32([3e38, 1.5e38])
+    found = hl.jit(lambda x, y: (x / 3e38, x / x[0], x / y / y))(x, np.float32([1e20, 1e20]))
+    np.testing.assert_allclose(found, [[1, 0.5], [1, 0.5], [0.03, 0.015]], rtol=1e-6)
