@@ -95,6 +95,17 @@ WORKAROUNDS = [
         "test_complex_functions_follow_c99_on_cuts_and_at_infinity",
     ),
     Workaround(
+        "a division by a constant or a broadcast becomes a product, so 41 / 41 is below 1",
+        "specialize/division.py hides the divisor, or on a GPU takes the product in float64",
+        "test_quotients_are_correctly_rounded",
+    ),
+    Workaround(
+        "OpenBLAS's geev scales an extreme matrix, and does not scale the eigenvalues back",
+        "specialize/kernels/linalg.py balances and scales such a matrix first",
+        "test_eigenvalues_survive_a_diagonal_similarity",
+        "cpu",
+    ),
+    Workaround(
         "a chain of divisions becomes one, by a product that overflows",
         "transforms/derivatives/elementwise.py multiplies by a reciprocal",
         "test_slopes_hold_where_a_square_would_overflow",

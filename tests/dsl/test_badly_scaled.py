@@ -1,5 +1,7 @@
 """Linear algebra on matrices whose elements span many orders of magnitude."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -59,7 +61,7 @@ def test_eigenvalues_from_an_artifact_of_any_size(rng, kernels, tmp_path):
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("scale", [1e37, 1e-30])
+@pytest.mark.parametrize("scale", [5e37, 1e-30])
 def test_factorizations_reach_the_ends_of_the_range(rng, kernels, scale):
     unit = np.diag([4.5, 3, 2, 1]) + rng.uniform(-0.2, 0.2, (4, 4))
     unit = (unit + unit.T) / 2
@@ -70,7 +72,7 @@ def test_factorizations_reach_the_ends_of_the_range(rng, kernels, scale):
             "svdvals": own.svdvals(a),
             "cholesky": own.cholesky(a),
             "qr": abs(own.qr(a)[1]),
-            "slogdet": own.slogdet(a)[1],
+            "slogdet": own.slogdet(a / 4)[1],
             "cond": own.cond(a),
             "rank": own.matrix_rank(a),
             "norms": [own.norm(a, p) for p in ("fro", 1, 2)],
@@ -97,3 +99,15 @@ def test_cofactors_outlive_a_determinant_that_vanishes_or_overflows(rng):
         a = (scale * (rng.normal(size=(3, 3)) + 3 * np.eye(3))).astype("f4").astype("f8")
         expected = np.linalg.det(a) * np.linalg.inv(a).T
         np.testing.assert_allclose(hl.grad(linalg.det)(a.astype("f4")), expected, rtol=1e-3)
+
+
+def test_the_cpu_finds_eigenvalues_with_lapack_also_in_a_file_of_the_first_release():
+    """That release made each matrix complex, and had one composite for values and vectors."""
+    roots = -1000.0 * np.arange(1, 7)
+    companion = scipy.linalg.companion(np.poly(roots))
+    old = hl.load(Path(__file__).parent.parent / "samples" / "eigvals.hostler", device="cpu")
+    new = hl.load(hl.export(linalg.eigvals, companion), device="cpu")
+    for model in (old, new):
+        assert "LAPACK geev" in str(model.explain(companion))
+        assert_same_spectrum(model(companion), roots, 1e-9)
+    assert "dgeev" in new["main"].optimized_hlo(companion)

@@ -82,11 +82,12 @@ def test_eigh_meets_residual_bounds(rng, kernels, size, dtype):
     assert np.all(np.diff(w.real) >= 0)
 
 
+@pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("dtype", ["f4", "c16"])
-def test_eig_meets_residual_bounds_on_cycles_and_jordan_blocks(rng, dtype):
+def test_eig_meets_residual_bounds_on_cycles_and_jordan_blocks(rng, kernels, dtype):
     special = [np.roll(np.eye(8), 1, 0), np.eye(8) + np.eye(8, k=1), np.eye(8, k=-1)]
     a = np.concatenate([hard_matrices(rng, 8, 8, dtype), np.array(special, dtype)])
-    w, v = wide(*linalg.eig(a))
+    w, v = wide(*hl.jit(linalg.eig, kernels=kernels)(a))
     assert_small(a @ v - v * w[..., None, :], *wide(a), dtype)
     np.testing.assert_allclose(np.linalg.norm(v, axis=-2), 1, rtol=1e-5)
     np.testing.assert_allclose(
@@ -127,6 +128,7 @@ def test_edge_values_do_not_depend_on_the_kernel(kernels):
             tuple(linalg.slogdet(singular)),
             linalg.eigvalsh(broken),
             linalg.svdvals(broken),
+            linalg.eigvals(broken),
         )
 
     indefinite = np.array([[[1.0, 2], [2, 1]], [[4, 0], [0, 9]]])

@@ -78,6 +78,10 @@ def formula(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
     return stablehlo.convert(scope.type(given), result)
 
 
+# A kernel's graph is lowered as it is built, with no expansion.
+LOWERINGS[ops.StopGradient] = lambda scope, node, x: x
+
+
 @LOWERINGS.rule(ops.Abs)
 def _abs(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
     return x if node.operands[0].dtype in dtypes.UNSIGNED else stablehlo.abs(x)

@@ -74,7 +74,7 @@ def power_of_two(x: Value) -> Value:
     return prims.bitcast(prims.bitcast(x, bits) & (2**info.nexp - 1 << info.nmant), x.dtype)
 
 
-def exact_scale(x: Value, axes: int) -> Value:
+def exact_scale(x: Value, axes: int | list[int]) -> Value:
     """`largest_magnitude` as a power of two."""
     tiny = float(ml_dtypes.finfo(x.dtype).tiny)
     return prims.maximum(power_of_two(largest_magnitude(x, axes)), tiny)

@@ -10,7 +10,7 @@ import numpy as np
 
 from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit_all
-from hostler.ir.emit import matrices, prims, regions
+from hostler.ir.emit import balancing, matrices, prims, regions
 from hostler.ir.graph import Value
 from hostler.ir.types import TensorType
 from hostler.specialize.kernels.table import Site, kernel
@@ -58,21 +58,20 @@ def _call(
     routine: str,
     operands: Sequence[Value],
     more: Sequence[TensorType],
-    overwrites: int = 0,
+    overwrites: int | None = 0,
     **config: Any,
 ) -> Values:
-    """The first result is the operand that the routine overwrites. Matrices go by columns."""
+    """The first result is the operand that is overwritten, if any. Matrices go by columns."""
     dtype, rank = operands[0].dtype, operands[0].rank
     target = f"cusolver_{routine}_ffi"
     if site.target.platform == "cpu":
         own = _COMPLEX_NAMES.get(routine, routine) if dtype in dtypes.COMPLEX else routine
         target = f"lapack_{_PREFIXES[dtype]}{own}_ffi"
-    results = (operands[overwrites].type, *more)
+    aliases = () if overwrites is None else ((overwrites, 0),)
+    results = (*(operands[index].type for index, _ in aliases), *more)
     types = [*regions.types_of(operands), *results]
     layouts = tuple(column_major(rank) if type.rank == rank else None for type in types)
-    return emit_all(
-        VendorCall(target, results, tuple(config.items()), layouts, ((overwrites, 0),)), *operands
-    )
+    return emit_all(VendorCall(target, results, tuple(config.items()), layouts, aliases), *operands)
 
 
 def _status(a: Value) -> TensorType:
@@ -190,3 +189,27 @@ def _svd(site: Site, a: Value) -> Values:
     return _nan_unless(
         ok & prims.equal(status, 0), [s * scale[..., 0], u, prims.adjoint(vh)][: len(site.results)]
     )
+
+
+@kernel("hostler.eig", "LAPACK geev", "cpu", _refusal(ops.Eig))
+@kernel("hostler.eigvals", "LAPACK geev", "cpu", _refusal(ops.Eigvals))
+def _eig(site: Site, a: Value) -> Values:
+    ok, a = _finite(a)
+    # OpenBLAS may scale a very large or small matrix and not scale the eigenvalues back. So that
+    # is done here, and after balancing, without which the small elements would vanish.
+    extreme = prims.absolute(matrices.exponent(matrices.largest_magnitude(a, [-2, -1]))) > 32
+    a, logs = balancing.balanced(a, prims.reduce_any(extreme))
+    scale = prims.select(extreme, matrices.exact_scale(a, [-2, -1]), 1)
+    a = a / matrices.like(scale, a)
+    row, square = ops.Eig().result_types(a.type)
+    # The real routine gives the eigenvalues' real and imaginary parts apart.
+    parts = [row] if a.dtype in dtypes.COMPLEX else [row.with_dtype(a.dtype)] * 2
+    config = {"compute_left": _letter("N"), "compute_right": _letter("NV"[len(site.results) - 1])}
+    *w, _, v, status = _call(
+        site, "geev", [a], [*parts, square, square, _status(a)], None, **config
+    )
+    eigenvalues = (prims.make_complex(*w) if len(w) == 2 else w[0]) * matrices.like(
+        scale[..., 0], v
+    )
+    vectors = [balancing.unbalanced(v, logs)] if len(site.results) > 1 else []
+    return _nan_unless(ok & prims.equal(status, 0), [eigenvalues, *vectors])

@@ -6,52 +6,19 @@ import math
 
 from hostler.ir import dims, dtypes, ops
 from hostler.ir.emit import prims, regions
+from hostler.ir.emit.balancing import balanced, unbalanced
 from hostler.ir.emit.matrices import (
     diagonal,
     epsilon,
-    exponent,
     largest_magnitude,
     length,
     like,
-    power_of_two,
 )
 from hostler.ir.emit.prims import absolute, conj, equal, get_row, select
 from hostler.ir.graph import Value
 from hostler.transforms.decompose.factorizations import Values, for_each_matrix, reflect, reflector
 
 _MOST_STEPS_PER_VALUE = 60
-_MOST_SWEEPS = 100
-
-
-def _balanced(a: Value) -> Values:
-    """D⁻¹ a D, where each row is about as large as its column, and the diagonal of log₂ D.
-
-    QR steps make errors in proportion to the largest element, which this shrinks (Osborne, 1960).
-    """
-    index, magnitudes = prims.iota(a.shape[:1], 0), absolute(a)
-    # A row or a column of zeros lets its partner shrink, down to the smallest element.
-    least = prims.reduce_min(select(magnitudes > 0, magnitudes, largest_magnitude(a, [0, 1])))
-
-    def even_out(k: Value, moved: Value, a: Value, logs: Value) -> Values:
-        row, column = (prims.reduce_max(absolute(get_row(a, k, axis))) for axis in range(2))
-        row, column = (prims.sqrt(select(x > 0, x, least)) for x in (row, column))
-        step = power_of_two(
-            prims.minimum(prims.maximum(row, column) / prims.minimum(row, column), 2.0**60)
-        )
-        factor = select(row > column, step, 1 / step)
-        up, down = (like(select(equal(index, k), x, 1), a) for x in (factor, 1 / factor))
-        a = select(equal(index[:, None], index), a, a * up * down[:, None])
-        return [moved | (step > 1), a, logs + exponent(prims.real(up))]
-
-    def sweep(count: Value, moved: Value, *state: Value) -> Values:
-        still = prims.zeros(moved.type)
-        return [count + 1, *regions.for_loop(0, a.shape[0], even_out, [still, *state])]
-
-    logs = prims.full(a.shape[:1], 0, least.dtype)
-    start = [prims.constant(0, dtypes.int32), prims.constant(True, dtypes.bool_), a, logs]
-    return regions.while_loop(
-        lambda count, moved, *_: moved & (count < _MOST_SWEEPS), sweep, start
-    )[2:]
 
 
 def _hessenberg(a: Value) -> Values:
@@ -144,7 +111,8 @@ def _eig(op: ops.Op, a: Value) -> Values:
     size, types = a.shape[0], op.result_types(a.type)
     # A step needs two rows. A row and a column of zeros add an eigenvalue that stays last.
     extra = dims.max_size(2 - size, 0)
-    a, logs = _balanced(prims.pad(prims.convert(a, types[0].dtype), (0, 0), (extra, extra)))
+    a, logs = balanced(prims.pad(a, (0, 0), (extra, extra)), prims.constant(True, dtypes.bool_))
+    a = prims.convert(a, types[0].dtype)
     scale, zero = like(largest_magnitude(a, [0, 1]), a), prims.constant(0, dtypes.int32)
     h, z = _hessenberg(a / scale)
     _, _, last, t, z = regions.while_loop(
@@ -156,8 +124,4 @@ def _eig(op: ops.Op, a: Value) -> Values:
     if len(types) == 1:
         return [eigenvalues]
     vectors = z @ _triangular_eigenvectors(prims.triangle(t, lower=False))
-    # D may span more than the dtype does, so each vector gets the part of it that it needs.
-    used = prims.not_equal(vectors, 0)
-    top = prims.reduce_max(select(used, logs[:, None] + exponent(absolute(vectors)), -math.inf), 0)
-    factors = prims.power(2, select(used, logs[:, None] - top, 0))
-    return [eigenvalues, (vectors * like(factors, vectors))[:size, :size]]
+    return [eigenvalues, unbalanced(vectors, logs)[:size, :size]]
