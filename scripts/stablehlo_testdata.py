@@ -123,7 +123,7 @@ def through_xla(path):
     try:
         loaded = pjrt.compile(text, pjrt.Plan((device._handle,), {}))
         handlers = [buffers.Placed(t, device, True).handler for t in types]
-        arrays = list(map(buffers.to_host, pjrt.run(loaded, [], handlers)))
+        arrays = list(map(buffers.to_host, pjrt.results(pjrt.starter(loaded)([]), handlers)))
     except (pjrt.XlaError, hl.Error) as error:
         return f"XLA refuses it: {first_line(error)}"
     return None if all_agree(checks, arrays) else "XLA's own values are outside the tolerance"

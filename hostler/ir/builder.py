@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -95,9 +96,14 @@ class Builder:
     def __exit__(self, *exception: object) -> None:
         state.builder = self._previous
 
-    def at(self, location: Location | None) -> _At:
-        """Within the `with` block, new nodes and errors get this line."""
-        return _At(self, location)
+    @contextlib.contextmanager
+    def at(self, location: Location | None) -> Iterator[None]:
+        """Within the block, new nodes and errors get this line."""
+        outer, self.location = self.location, location
+        try:
+            yield
+        finally:
+            self.location = outer
 
     def input(self, type: TensorType, name: str | None = None) -> Value:
         self.inputs.append(Value(type, self.mark, name=name))
@@ -156,18 +162,6 @@ class Builder:
         """The graph. Its inputs are those declared, then the captures."""
         owned = [self.adopt(output) for output in outputs]
         return Graph([*self.inputs, *self.captures.values()], self.nodes, owned)
-
-
-class _At:
-    """It is entered for each node of each pass, which `contextlib` would make slow."""
-
-    def __init__(self, builder: Builder, location: Location | None) -> None:
-        self.builder, self.location = builder, location
-
-    def swap(self, *exception: object) -> None:
-        self.builder.location, self.location = self.location, self.builder.location
-
-    __enter__ = __exit__ = swap
 
 
 def _is_free(node: Node) -> bool:
@@ -235,10 +229,11 @@ def interpret(
 ) -> list[T]:
     """Walks a graph with anything in place of its values. New nodes keep the old ones' lines."""
     builder, known = current(), dict(zip(graph.inputs, arguments, strict=True))
-    for node in graph.nodes:
-        with builder.at(node.location):
+    with builder.at(None):
+        for node in graph.nodes:
+            builder.location = node.location
             results = visit(node, [known[operand] for operand in node.operands])
-        known.update(zip(node.results, results, strict=True))
+            known.update(zip(node.results, results, strict=True))
     return [known[output] for output in graph.outputs]
 
 

@@ -11,9 +11,12 @@ from hostler.errors import Error, user_facing
 from hostler.ir.builder import state
 from hostler.runtime import trees
 from hostler.runtime.array import Array
+from hostler.runtime.buffers import device_error
 from hostler.runtime.conversion import Source, describe_argument
 from hostler.runtime.executable import Executable
-from hostler.runtime.launch import Callee, Launcher
+from hostler.runtime.executable_cache import EXECUTABLES
+from hostler.runtime.launch import DEBUG_NANS, Callee, Launcher
+from hostler.runtime.pjrt import RUN_ERRORS, record_stacks, results
 
 if TYPE_CHECKING:
     from hostler.runtime.explain import Explanation
@@ -24,6 +27,13 @@ Kwargs = dict[str, Any]
 # Many values of a static argument may share one executable, whose eviction then never comes.
 MAX_SIGNATURES = 4096
 _END = object()
+_new, _finds_nans = object.__new__, DEBUG_NANS.get
+
+
+def _number_kind(x: Any) -> type | None:
+    """The type of a Python number, if that is all that a signature says of it."""
+    cls = type(x)
+    return cls if cls is float or (cls is int and -(2**63) <= x < 2**63) else None
 
 
 class Dispatcher:
@@ -31,13 +41,16 @@ class Dispatcher:
 
     def __init__(self) -> None:
         self._launchers: dict[Hashable, Launcher] = {}
-        # Those for calls with nothing but arrays, in nested dicts by the place of each argument.
+        # Those for calls with only arrays and numbers, in nested dicts with a level for each.
         self._by_places: dict[Any, Any] = {}
         self._compiling = threading.RLock()
 
     def _flatten(self, args: Args, kwargs: Kwargs) -> tuple[list[Any], Hashable]:
         """The leaves that are passed at run time, and a key for everything else in the call."""
         return trees.flatten((args, kwargs))
+
+    def _describe(self, args: Args, kwargs: Kwargs, leaves: list[Any]) -> list[tuple[Source, Any]]:
+        return list(map(describe_argument, leaves))
 
     def _callee(self, args: Args, kwargs: Kwargs, sources: Sequence[Source]) -> Callee:
         """What this call runs. `sources` describes its leaves."""
@@ -48,23 +61,47 @@ class Dispatcher:
         raise NotImplementedError
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        node, held, launcher = self._by_places, [], None
+        if not kwargs and state.builder is None:
+            try:
+                for x in args:
+                    if type(x) is Array:
+                        node = node[x._placed]
+                        held.append(x._data)
+                    else:
+                        node = node[_number_kind(x)]
+                        held.append(x)
+                launcher = node[_END]
+            except KeyError:
+                pass
+        if launcher is None or not launcher.is_direct or _finds_nans():
+            try:
+                if state.builder is not None:
+                    return self._add_call(args, kwargs)
+                if launcher is None:
+                    launcher, held = self._launcher(args, kwargs)
+                return launcher.run(held)
+            except Error as error:
+                error.without_our_frames()
+                raise
+        # `launcher.run` with no Python call in it, since each would add 3% to a small program.
+        if launcher.weights:
+            held += launcher.weights
+        executable, start, unflatten = launcher.executable, launcher.start, launcher.unflatten
+        executable.last_used = EXECUTABLES.clock
+        record_stacks(False)
         try:
-            if state.builder is not None:
-                return self._add_call(args, kwargs)
-            node, held = self._by_places, []
-            for x in args:
-                if type(x) is not Array or x._placed not in node:
-                    break
-                node = node[x._placed]
-                held.append(x._data)
-            else:
-                if not kwargs and _END in node:
-                    return node[_END].run(held)
-            launcher, held = self._launcher(args, kwargs)
-            return launcher.run(held)
-        except Error as error:
-            error.without_our_frames()
-            raise
+            outputs = results(start(held), executable.handlers)
+        except RUN_ERRORS as error:
+            raise device_error("running the program", error) from None
+        finally:
+            record_stacks(True)
+        index = 0
+        for placed in launcher.results:
+            y = _new(Array)
+            y._data, y._placed, outputs[index] = outputs[index], placed, y
+            index += 1  # noqa: SIM113
+        return unflatten(outputs)
 
     @user_facing
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
@@ -76,11 +113,13 @@ class Dispatcher:
     def _launcher(self, args: Args, kwargs: Kwargs) -> tuple[Launcher, list[Any]]:
         """Also gives the buffer, NumPy array or number of each leaf."""
         leaves, structure = self._flatten(args, kwargs)
-        sources: list[Any] = [x._placed if type(x) is Array else None for x in leaves]
-        if on_devices := None not in sources:
-            held = [x._data for x in leaves]
-        else:
-            sources, held = map(list, zip(*map(describe_argument, leaves), strict=True))
+        sources: list[Any]
+        try:
+            sources, held = [x._placed for x in leaves], [x._data for x in leaves]
+        except AttributeError:
+            sources = [None]
+        if not all(sources):
+            sources, held = map(list, zip(*self._describe(args, kwargs, leaves), strict=True))
         key = (structure, *sources)
         if (launcher := self._launchers.get(key)) is None:
             with self._compiling:
@@ -90,12 +129,13 @@ class Dispatcher:
                 self._launchers[key] = launcher
                 if len(self._launchers) > MAX_SIGNATURES:
                     self._forget(next(iter(self._launchers.copy().values())).executable)
-        is_flat = on_devices and not kwargs and len(args) == len(leaves)
-        if is_flat and all(map(operator.is_, args, leaves)):
-            node = self._by_places
-            for placed in sources:
-                node = node.setdefault(placed, {})
-            node[_END] = launcher
+        if not kwargs and len(args) == len(leaves) and all(map(operator.is_, args, leaves)):
+            path = [x._placed if type(x) is Array else _number_kind(x) for x in args]
+            if all(path):
+                node = self._by_places
+                for step in path:
+                    node = node.setdefault(step, {})
+                node[_END] = launcher
         return launcher, held
 
     def _forget(self, executable: Executable) -> None:

@@ -134,7 +134,7 @@ class Executable:
         A program that prints or checks runs to its end. This may raise `pjrt.XlaError`.
         """
         if self.effects is None:
-            return pjrt.run(self.loaded, buffers, self.handlers), []
+            return pjrt.results(pjrt.starter(self.loaded)(buffers), self.handlers), []
         return self.effects.run(lambda: pjrt.run_to_end(self.loaded, buffers, self.handlers))
 
 

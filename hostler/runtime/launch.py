@@ -31,7 +31,6 @@ from hostler.specialize.core import Options
 DEBUG_NANS = ContextVar(
     "debug_nans", default=os.environ.get("HOSTLER_DEBUG_NANS", "").strip() not in ("", "0")
 )
-_new = object.__new__
 
 
 class Callee(NamedTuple):
@@ -143,47 +142,39 @@ class Launcher:
         wanted = [Placed(type, place, committed) for type, place in zip(types, places, strict=True)]
         self._prepare = arguments.prepare if arguments.send_to(wanted[: len(given)]) else None
         self._copies = list(map(copy_of_weight, weights, wanted[len(given) :]))
-        self._weights = [copy.buffer for copy in self._copies]
-        self._results = [Placed(y.type, y.device, committed) for y in executable.results]
-        self._unflatten = _unflattener(callee.result_tree)
-        self._only_starts = not (donated or executable.effects)
+        self.weights = [copy.buffer for copy in self._copies]
+        self.results = [Placed(y.type, y.device, committed) for y in executable.results]
+        self.unflatten = _unflattener(callee.result_tree)
+        # Whether a call has only to start the executable, on its arguments and the weights.
+        self.is_direct = not (self._prepare or donated or executable.effects)
+        self.start = pjrt.starter(executable.loaded)
 
     def run(self, held: list[Any]) -> Any:
         """Takes what `describe_argument` gives for each leaf. Returns the tree of results."""
-        if self._prepare:
-            held = self._prepare(held)
-        held += self._weights
-        executable = self.executable
-        executable.last_used = EXECUTABLES.clock
+        held = (self._prepare(held) if self._prepare else held) + self.weights
+        self.executable.last_used = EXECUTABLES.clock
         try:
-            if self._only_starts and not DEBUG_NANS.get():
-                results = pjrt.run(executable.loaded, held, executable.handlers)
+            if DEBUG_NANS.get() and self._callee.with_nan_checks is not None:
+                results = self._run_finding_nans(self._callee.with_nan_checks(), held)
             else:
-                results = self._run_checked(held)
+                if self.executable.options.donated:
+                    self._copy_donated_twins(held)
+                results, failures = self.executable.run(held)
+                if failures:
+                    raise failures[0]
         except pjrt.RUN_ERRORS as error:
             raise buffers.device_error("running the program", error) from None
-        # This is a third quicker than `map(Array, ...)`, and a small call is mostly this.
-        index = 0
-        for placed in self._results:
-            array = _new(Array)
-            array._data, array._placed, results[index] = results[index], placed, array
-            index += 1  # noqa: SIM113
-        return self._unflatten(results)
+        return self.unflatten(list(map(Array, results, self.results)))
 
-    def _run_checked(self, held: list[Buffer]) -> list[Buffer]:
-        if DEBUG_NANS.get() and self._callee.with_nan_checks is not None:
-            return self._run_finding_nans(self._callee.with_nan_checks(), held)
-        # A buffer that the program reads in a second place cannot be given up, so a copy is.
-        if (donated := self.executable.options.donated) and len(set(map(id, held))) != len(held):
+    def _copy_donated_twins(self, held: list[Buffer]) -> None:
+        """A buffer that the program reads in a second place cannot be given up, so a copy is."""
+        if len(set(map(id, held))) != len(held):
+            donated = set(self.executable.options.donated)
             seen = {id(buffer) for index, buffer in enumerate(held) if index not in donated}
-            for index in donated:
+            for index in sorted(donated):
                 if id(held[index]) in seen:
                     held[index] = buffers.copy(held[index])
                 seen.add(id(held[index]))
-        results, failures = self.executable.run(held)
-        if failures:
-            raise failures[0]
-        return results
 
     def _run_finding_nans(self, entry: Entry, held: list[Buffer]) -> list[Buffer]:
         """A NaN that is masked before it reaches a result does no harm, and is not reported."""

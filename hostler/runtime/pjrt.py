@@ -13,7 +13,7 @@ import math
 import re
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -336,8 +336,12 @@ def register_lapack() -> None:
     lapack.prepare_lapack_call("potrf_ffi", np.float32)
 
 
-def run(
-    executable: LoadedExecutable, buffers: Sequence[Buffer], handlers: Sequence[Any]
-) -> list[Buffer]:
-    """Starts a run and returns its results, which may not be ready yet."""
-    return executable.execute_sharded(buffers).consume_with_handlers(handlers)
+def starter(executable: LoadedExecutable) -> Callable[[Sequence[Buffer]], Any]:
+    """Starts a run. `results(started, handlers)` gives its buffers, which may not be ready yet."""
+    return executable.execute_sharded
+
+
+# jaxlib walks Python's stack for each run and each result, for JAX's profiler. That costs a tenth
+# of a small call. The switch is for the whole process, so whoever turns it off turns it on again.
+record_stacks: Callable[[bool], None] = _jax.set_tracebacks_enabled
+results: Callable[[Any, Sequence[Any]], list[Buffer]] = _jax.ExecuteResults.consume_with_handlers

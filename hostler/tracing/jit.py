@@ -120,6 +120,7 @@ class Jitted(Dispatcher):
         self._function = function
         self._static, self._donated, self._device, self._options = static, donated, device, options
         self._in_shardings, self._out_shardings = in_shardings, out_shardings
+        self._has_static = bool(static)
         # A trace lives while it is compiled for some device, or is among the latest.
         self._traces: WeakValueDictionary[Hashable, Traced] = WeakValueDictionary()
         self._latest_traces: deque[Traced] = deque(maxlen=64)
@@ -128,12 +129,15 @@ class Jitted(Dispatcher):
         return self if instance is None else types.MethodType(self, instance)
 
     def _flatten(self, args: Args, kwargs: Kwargs) -> tuple[list[Any], Hashable]:
-        if not self._static:
-            leaves, structure = trees.flatten((args, kwargs))
-            if _COMMON_LEAVES.issuperset(map(type, leaves)):
-                return leaves, structure
+        if not self._has_static:
+            return trees.flatten((args, kwargs))
         call = _Call(self, args, kwargs)
         return call.leaves, call.key
+
+    def _describe(self, args: Args, kwargs: Kwargs, leaves: list[Any]) -> list[tuple[Source, Any]]:
+        if not _COMMON_LEAVES.issuperset(map(type, leaves)):
+            _Call(self, args, kwargs)  # It names an argument that is no array.
+        return super()._describe(args, kwargs, leaves)
 
     def _trace(self, call: _Call, parameters: Sequence[Parameter]) -> Traced:
         key = (call.key, *parameters)
