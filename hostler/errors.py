@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import sys
+import warnings
 from collections.abc import Callable
 from types import TracebackType
 from typing import ParamSpec, TypeVar
@@ -108,3 +110,11 @@ def user_facing(function: Callable[P, T]) -> Callable[P, T]:
             raise
 
     return wrapper
+
+
+def warn(message: str) -> None:
+    """A `UserWarning` at the user's line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and is_our_frame(frame):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

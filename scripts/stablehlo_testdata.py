@@ -122,7 +122,9 @@ def through_xla(path):
     device = devices.default_device()
     try:
         loaded = pjrt.compile(text, pjrt.Plan((device._handle,), {}))
-        handlers = [buffers.Placed(t, device, True).handler for t in types]
+        handlers = [
+            pjrt.result_handler(buffers.Placed(t, device, True), device._sharding) for t in types
+        ]
         arrays = list(map(buffers.to_host, pjrt.results(pjrt.starter(loaded)([]), handlers)))
     except (pjrt.XlaError, hl.Error) as error:
         return f"XLA refuses it: {first_line(error)}"

@@ -11,7 +11,7 @@ import numpy as np
 
 from hostler.errors import DeviceError, Error
 from hostler.ir.types import TensorType
-from hostler.runtime import pjrt
+from hostler.runtime import devices, pjrt
 from hostler.runtime.devices import Device
 from hostler.runtime.pjrt import Buffer
 from hostler.runtime.sharding import DeviceOrMesh, Index, NamedSharding, Place
@@ -27,14 +27,13 @@ class Placed:
     The `device` of an array on a mesh is its sharding.
     """
 
-    __slots__ = ("__weakref__", "committed", "device", "dtype", "handler", "shape", "type")
+    __slots__ = ("__weakref__", "committed", "device", "dtype", "shape", "type")
     weak_type = False
     type: TensorType
     device: Place
     committed: bool
     shape: Any
     dtype: Any
-    handler: Any
 
     def __new__(cls, type: TensorType, device: Place, committed: bool) -> Placed:
         found = _interned.get((type, device, committed))
@@ -45,7 +44,6 @@ class Placed:
         self = super().__new__(cls)
         self.type, self.device, self.committed = type, device, committed
         self.shape, self.dtype = type.shape, type.dtype
-        self.handler = pjrt.result_handler(self, self.for_jaxlib())
         with _interning:
             return _interned.setdefault((type, device, committed), self)
 
@@ -88,6 +86,11 @@ def to_device(array: np.ndarray[Any, Any], placed: Placed, share: bool = False) 
     if isinstance(device, NamedSharding):
         blocks = local_blocks(device, placed.shape, lambda index: array[index] if index else array)
         return from_blocks(blocks, placed, share)
+    if devices.is_forked:
+        # XLA would hand any other array to its threads.
+        array = np.asarray(array, order="C")
+        if device.platform != "cpu":
+            devices.refuse_if_forked()
     try:
         return pjrt.put(array, placed, device._sharding, device._handle, share)
     except pjrt.XlaError as error:
@@ -138,8 +141,7 @@ class Shard(NamedTuple):
 
 def shards_of(buffer: Buffer) -> list[Shard]:
     """Those on this process's devices. Each `data` is a buffer."""
-    if buffer.is_deleted():
-        raise donated_error()
+    _check_usable(buffer)
     type, place = buffer.aval.type, buffer.aval.device
     if isinstance(place, Device):
         return [Shard(place, tuple(slice(0, size) for size in type.shape), 0, buffer)]
@@ -179,9 +181,15 @@ def _assemble(buffer: Buffer) -> np.ndarray[Any, Any]:
     return whole
 
 
-def wait(buffer: Buffer) -> None:
+def _check_usable(buffer: Buffer) -> None:
     if buffer.is_deleted():
         raise donated_error()
+    if devices.is_forked and not (buffer.aval.device.platform == "cpu" and buffer.is_ready()):
+        devices.refuse_if_forked()
+
+
+def wait(buffer: Buffer) -> None:
+    _check_usable(buffer)
     try:
         buffer.block_until_ready()
     except pjrt.XlaError as error:
@@ -190,8 +198,7 @@ def wait(buffer: Buffer) -> None:
 
 def to_host(buffer: Buffer) -> np.ndarray[Any, Any]:
     """The buffer's values, read-only."""
-    if buffer.is_deleted():
-        raise donated_error()
+    _check_usable(buffer)
     try:
         return pjrt.fetch(buffer) if type(buffer.aval.device) is Device else _assemble(buffer)
     except pjrt.XlaError as error:

@@ -10,15 +10,20 @@ import functools
 import glob
 import importlib.util
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from hostler.errors import DeviceError
+from hostler.errors import ArgumentError, DeviceError
 from hostler.runtime import pjrt
 
 INSTALL_HINT = (
     'install the cuda extra, pip install ".[cuda]" in hostler\'s source, and an NVIDIA driver'
 )
+# JAX loads the same library as "cuda". A name can be taken once, so ours is another.
+_NAME = "hostler_cuda"
+# Linux's driver, and WSL's.
+_GPU_FILES = ("/dev/nvidia[0-9]*", "/usr/lib/wsl/lib/libcuda.so*")
 
 
 def plugin_path() -> str | None:
@@ -34,31 +39,68 @@ def plugin_path() -> str | None:
     return max(found, default=None)
 
 
+def gpu_is_present() -> bool:
+    """Whether the driver shows a GPU that CUDA_VISIBLE_DEVICES does not hide."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip()
+    return visible.startswith((*"0123456789", "GPU-", "MIG-")) and any(map(glob.glob, _GPU_FILES))
+
+
 @functools.cache
 def plugin() -> Any:
     """The plugin's C API, loaded once."""
     path = plugin_path()
     if path is None:
         raise DeviceError("there is no GPU: jaxlib's CUDA plugin is not installed", INSTALL_HINT)
-    return pjrt.xla_client.load_pjrt_plugin_dynamically("cuda", path)
+    version = _plugin_version()
+    if version and pjrt.version_numbers(version) != pjrt.JAXLIB_VERSION:
+        own = ".".join(map(str, pjrt.JAXLIB_VERSION))
+        raise DeviceError(
+            f"the CUDA plugin has the version {version}, and must have jaxlib's, {own}",
+            f'pip install "jax-{_generation()}-plugin[with-cuda]=={own}"',
+        )
+    return pjrt.xla_client.load_pjrt_plugin_dynamically(_NAME, path)
+
+
+def _plugin_version() -> str | None:
+    with contextlib.suppress(ImportError):
+        return str(_plugin_module("version").__version__)
+    return None
+
+
+def _memory_fraction() -> float:
+    text = os.environ.get("HOSTLER_GPU_MEMORY_FRACTION", "").strip() or "0.95"
+    if not re.fullmatch(r"0?\.[0-9]*[1-9][0-9]*|1(\.0*)?", text):
+        raise ArgumentError(f"HOSTLER_GPU_MEMORY_FRACTION is above 0 and at most 1, not {text!r}")
+    return float(text)
 
 
 def client(distributed_client: Any = None, **options: Any) -> pjrt.Client:
     """A client that takes GPU memory as it is needed. `options` are the plugin's."""
     try:
         plugin()
-        if not pjrt.xla_client.pjrt_plugin_initialized("cuda"):
-            pjrt.xla_client.initialize_pjrt_plugin("cuda")
-        options = {"preallocate": False, **options}
-        return pjrt.xla_client.make_c_api_client("cuda", options, distributed_client)
+        if not pjrt.xla_client.pjrt_plugin_initialized(_NAME):
+            pjrt.xla_client.initialize_pjrt_plugin(_NAME)
+        options = {"preallocate": False, "memory_fraction": _memory_fraction(), **options}
+        return pjrt.xla_client.make_c_api_client(_NAME, options, distributed_client)
     except pjrt.XlaError as error:
         raise DeviceError("there is no GPU that CUDA can use", str(error), INSTALL_HINT) from None
 
 
+def visible_count() -> int:
+    """How many GPUs this process can see. It starts no client."""
+    with contextlib.suppress(ImportError, RuntimeError):
+        return int(_plugin_module("_versions").cuda_device_count())
+    return 0
+
+
+def _generation() -> str:
+    """Such as "cuda13"."""
+    return os.path.basename(os.path.dirname(plugin_path() or "")).removeprefix("xla_")
+
+
 def _plugin_module(name: str) -> Any:
     """A module of the plugin's other package, which holds its kernels and does not import jax."""
-    version = os.path.basename(os.path.dirname(plugin_path() or "")).removeprefix("xla_")
-    return importlib.import_module(f"jax_{version}_plugin.{name}")
+    return importlib.import_module(f"jax_{_generation()}_plugin.{name}")
 
 
 def _register(targets: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ import re
 import threading
 from typing import Any
 
-from hostler.errors import ArgumentError, DeviceError
+from hostler.errors import ArgumentError, DeviceError, warn
 from hostler.runtime import cuda, pjrt
 from hostler.specialize.target import Target
 
@@ -18,6 +18,8 @@ _CLIENTS: dict[str, Any] = {"cpu": pjrt.cpu_client, "gpu": cuda.client}
 _settings: dict[str, dict[str, Any]] = {"cpu": {}, "gpu": {}}
 _started: dict[str, list[Device] | DeviceError] = {}
 _starting = threading.Lock()
+# Whether this process was forked from one whose devices were in use.
+is_forked = False
 # XLA starts a thread for each.
 MAX_CPU_DEVICES = 1024
 
@@ -81,6 +83,25 @@ def configure(platform: str, **settings: Any) -> None:
     _settings[platform].update(settings)
 
 
+def refuse_if_forked() -> None:
+    if is_forked:
+        raise DeviceError(
+            "this process was forked after hostler had used a device, and XLA's threads are gone",
+            'start it with spawn, as in multiprocessing.get_context("spawn").Pool()',
+        )
+
+
+def _after_fork() -> None:
+    """The child can still hold arrays on the CPU, so that a pool's worker gets its arguments."""
+    global is_forked, _starting
+    is_forked = any(isinstance(found, list) for found in _started.values())
+    _starting = threading.Lock()
+    default_device.cache_clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
 def any_started() -> bool:
     return bool(_started)
 
@@ -98,6 +119,8 @@ def set_cpu_device_count(count: int) -> None:
 
 
 def _platform_devices(platform: str) -> list[Device]:
+    if platform == "gpu" and platform not in _started:
+        refuse_if_forked()
     with _starting:
         if platform not in _started:
             try:
@@ -120,7 +143,13 @@ def _parse(name: object) -> tuple[str, int]:
 def _gpus() -> list[Device]:
     try:
         return _platform_devices("gpu")
-    except DeviceError:
+    except DeviceError as error:
+        if cuda.gpu_is_present():
+            notes = "".join(f"\n  {note}" for note in error.notes)
+            warn(
+                f"this machine has an NVIDIA GPU, and hostler runs on the CPU: {error.message}"
+                f"{notes}\n  set HOSTLER_DEVICE=cpu if that is what you want"
+            )
         return []
 
 
@@ -147,6 +176,8 @@ def local_devices(platform: str | None = None) -> list[Device]:
 @functools.cache
 def default_device() -> Device:
     """The device that HOSTLER_DEVICE names, else the first GPU, else the CPU."""
+    if is_forked:
+        return resolve("cpu")
     if name := os.environ.get("HOSTLER_DEVICE", "").strip():
         return resolve(name)
     return next(device for device in _gpus() or _platform_devices("cpu") if device.is_local)

@@ -32,9 +32,8 @@ def _folder() -> Path:
 
 
 def key(bytecode: bytes, target: Target, plan: pjrt.Plan) -> str:
-    """The shardings are in the bytecode."""
-    devices = list(map(pjrt.describe_device, plan.devices))
-    context = target, devices, plan.open_results, sorted(plan.flags.items()), os.getenv("XLA_FLAGS")
+    """The options are those that XLA will use, with XLA_FLAGS as they were when it read them."""
+    context = target, list(map(pjrt.describe_device, plan.devices)), pjrt.serialized_options(plan)
     return hashlib.sha256(repr(context).encode() + bytecode).hexdigest()
 
 
@@ -46,9 +45,10 @@ def read(name: str) -> bytes | None:
     path = _folder() / f"{name}.bin"
     try:
         entry = path.read_bytes()
-        os.utime(path)
     except OSError:
         return None
+    with contextlib.suppress(OSError):  # The folder may be read-only.
+        os.utime(path)
     executable = entry[_DIGEST_BYTES:]
     return executable if _digest(name, executable) == entry[:_DIGEST_BYTES] else None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 import threading
 from collections.abc import Hashable, Sequence
@@ -47,7 +48,7 @@ class Dispatcher:
 
     def _flatten(self, args: Args, kwargs: Kwargs) -> tuple[list[Any], Hashable]:
         """The leaves that are passed at run time, and a key for everything else in the call."""
-        return trees.flatten((args, kwargs))
+        return trees.flatten_quickly((args, kwargs))
 
     def _describe(self, args: Args, kwargs: Kwargs, leaves: list[Any]) -> list[tuple[Source, Any]]:
         return list(map(describe_argument, leaves))
@@ -119,6 +120,9 @@ class Dispatcher:
         except AttributeError:
             sources = [None]
         if not all(sources):
+            if any(map(dataclasses.is_dataclass, set(map(type, leaves)))):
+                trees.flatten(leaves)
+                return self._launcher(args, kwargs)
             sources, held = map(list, zip(*self._describe(args, kwargs, leaves), strict=True))
         key = (structure, *sources)
         if (launcher := self._launchers.get(key)) is None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ipaddress
 import itertools
+import math
 import numbers
 import os
 import re
@@ -13,8 +15,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from hostler.errors import ArgumentError, DeviceError
-from hostler.runtime import devices, pjrt
+from hostler.errors import ArgumentError, DeviceError, warn
+from hostler.runtime import cuda, devices, pjrt
 
 __all__ = ["initialize", "is_initialized", "process_count", "process_index"]
 
@@ -28,6 +30,7 @@ class _Role(NamedTuple):
     size: int | None = None
     position: int | None = None
     index_on_machine: int | None = None
+    several_machines: bool = False
 
 
 class _Cluster(NamedTuple):
@@ -56,14 +59,18 @@ def _from_launcher(variables: Mapping[str, str]) -> _Role:
         port += 1  # torchrun's own store has the port itself.
     if text("RANK") or not text("SLURM_PROCID"):
         place = map(number, ("WORLD_SIZE", "RANK", "LOCAL_RANK"))
+        several = (number("LOCAL_WORLD_SIZE") or math.inf) < (number("WORLD_SIZE") or 0)
     else:
         place = map(number, ("SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID"))
+        several = (number("SLURM_NNODES") or 1) > 1
         nodes = text("SLURM_STEP_NODELIST") or text("SLURM_JOB_NODELIST")
         # The first of "node[03-06,09],other" is "node03".
         host = host or re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
         port = port or 20000 + (number("SLURM_JOB_ID") or 0) % 10000
     host = f"[{host}]" if ":" in host and not host.startswith("[") else host
-    return _Role(f"{host}:{port}" if host and port else None, *place)
+    return _Role(f"{host}:{port}" if host and port else None, *place)._replace(
+        several_machines=several
+    )
 
 
 def _whole(value: Any, role: str, low: int, high: int) -> int:
@@ -84,7 +91,8 @@ def initialize(
 ) -> None:
     """Waits for the other processes. Each calls this before it uses any device.
 
-    Process 0 listens on `address`, "host:port", and on no other. Nothing is authenticated or
+    Process 0 listens on `address`, "host:port", and on no other, unless a launcher has started
+    several machines and the host's name stands for loopback. Nothing is authenticated or
     encrypted, so the network must be trusted. What is left out comes from the variables that
     torchrun or Slurm set.
 
@@ -114,9 +122,9 @@ def initialize(
     index = _whole(found[2], "process_id", 0, count - 1)
     timeout = _whole(timeout, "timeout", 1, _MAX_SECONDS)
     heartbeat_timeout = _whole(heartbeat_timeout, "heartbeat_timeout", 1, _MAX_SECONDS)
-    address, own_address = _addresses(address, listens=index == 0)
+    address, listening, own_address = _addresses(address, index == 0, role.several_machines)
 
-    service = pjrt.coordinator(address, count, timeout, heartbeat_timeout) if index == 0 else None
+    service = pjrt.coordinator(listening, count, timeout, heartbeat_timeout) if index == 0 else None
     client = pjrt.member(address, index, timeout, heartbeat_timeout)
     if not _finishes(client.connect, timeout):
         raise DeviceError(
@@ -125,6 +133,10 @@ def initialize(
         )
     _cluster = _Cluster(client, service, count, index, timeout)
     atexit.register(_leave)
+    if role.several_machines:
+        # The coordinator's machine may know itself only by loopback. The others know better.
+        outside = decide_together(address.rpartition(":")[0].strip("[]"), _not_loopback, "meet")
+        own_address = _not_loopback([own_address, outside])
     with _needing_peers(f"listen on {local_address or own_address}"):
         collectives = pjrt.gloo(client, local_address or own_address)
     shared = {"distributed_client": client, "node_id": index, "num_nodes": count}
@@ -137,7 +149,8 @@ def initialize(
         **shared,
     )
     if local_device_ids is None and role.index_on_machine is not None:
-        local_device_ids = [role.index_on_machine]
+        # A launcher may show each process its own GPU alone, as `srun --gpus-per-task=1` does.
+        local_device_ids = [role.index_on_machine % (cuda.visible_count() or 1)]
     visible = {} if local_device_ids is None else {"visible_devices": list(local_device_ids)}
     devices.configure("gpu", **shared, **visible)
     # A client starts only once every process starts its own, so none may wait until it is needed.
@@ -145,8 +158,12 @@ def initialize(
         devices.devices("all")
 
 
-def _addresses(address: str, listens: bool) -> tuple[str, str]:
-    """The coordinator's address in numbers, and this machine's on the way there."""
+def _not_loopback(hosts: list[str]) -> str:
+    return min(hosts, key=lambda host: ipaddress.ip_address(host).is_loopback)
+
+
+def _addresses(address: str, listens: bool, several_machines: bool = False) -> tuple[str, str, str]:
+    """In numbers: the coordinator's address, where it listens, and our host on the way there."""
     import socket
 
     parts = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.\-]+)):([0-9]{1,5})", address)
@@ -155,17 +172,28 @@ def _addresses(address: str, listens: bool) -> tuple[str, str]:
     try:
         listed = socket.getaddrinfo(parts[1] or parts[2], parts[3], type=socket.SOCK_STREAM)
         family, *_, where = min(listed, key=lambda found: found[0] != socket.AF_INET)
+        listening = where
+        # Debian gives a machine's own name the address 127.0.1.1, which no other can reach.
+        is_named = not re.fullmatch(r"[0-9.]*|.*localhost.*", parts[2] or "")
+        if listens and is_named and ipaddress.ip_address(where[0]).is_loopback:
+            if several_machines:
+                listening = ("0.0.0.0" if family == socket.AF_INET else "::", *where[1:])
+            else:
+                warn(
+                    f"{parts[2]} is {where[0]!s} here, so only this machine can reach {address}; "
+                    "for several machines, give the coordinator's address in numbers"
+                )
         if listens:
             # XLA would share a port that is taken, and crashes on an address that is not ours.
-            socket.create_server(where, family=family).close()
+            socket.create_server(listening, family=family).close()
         with socket.socket(family, socket.SOCK_DGRAM) as route:
             route.connect(where)  # This sends nothing.
             own = str(route.getsockname()[0])
     except (OSError, UnicodeError) as error:
         verb = "listen on" if listens else "find"
         raise DeviceError(f"cannot {verb} {address}: {error}") from None
-    host = str(where[0]) if family == socket.AF_INET else f"[{where[0]!s}]"
-    return f"{host}:{int(parts[3])}", own
+    form = "{}:{}" if family == socket.AF_INET else "[{}]:{}"
+    return form.format(*where), form.format(*listening), own
 
 
 def _finishes(work: Callable[[], None], seconds: int) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from hostler.artifact.signature import Entry
 from hostler.errors import CheckError, CompileError
 from hostler.ir.types import TensorType
-from hostler.runtime import cuda, disk_cache, pjrt, sharding
+from hostler.runtime import cuda, disk_cache, interrupts, pjrt, sharding
 from hostler.runtime.buffers import Placed, check_result_sizes
 from hostler.runtime.pjrt import Buffer
 from hostler.runtime.sharding import DeviceOrMesh, Mesh, NamedSharding, Place
@@ -36,8 +36,10 @@ class Executable:
         )
         # The handlers are those of committed arrays, and serve the others too.
         self.results = [Placed(*p, True) for p in zip(self.output_types, places, strict=True)]
-        self.handlers = [placed.handler for placed in self.results]
-        self.kernel_count = self.loaded.get_hlo_text().count(" fusion(") + 1
+        self.handlers = [pjrt.result_handler(y, y.for_jaxlib()) for y in self.results]
+        hlo = self.loaded.get_hlo_text()
+        self.kernel_count = hlo.count(" fusion(") + 1
+        self.may_run_long = interrupts.may_run_long(hlo)
         self.last_used = 0
 
     def _compile(self, options: Options) -> None:
@@ -133,6 +135,11 @@ class Executable:
 
         A program that prints or checks runs to its end. This may raise `pjrt.XlaError`.
         """
+        if self.may_run_long:
+            return interrupts.in_another_thread(lambda: self._run(buffers))
+        return self._run(buffers)
+
+    def _run(self, buffers: Sequence[Buffer]) -> tuple[list[Buffer], list[CheckError]]:
         if self.effects is None:
             return pjrt.results(pjrt.starter(self.loaded)(buffers), self.handlers), []
         return self.effects.run(lambda: pjrt.run_to_end(self.loaded, buffers, self.handlers))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
@@ -9,6 +10,7 @@ from typing import Protocol
 
 from hostler.artifact.signature import Entry
 from hostler.ir.types import TensorType
+from hostler.runtime import devices
 from hostler.runtime.executable import Executable
 from hostler.runtime.settings import megabytes
 from hostler.runtime.sharding import DeviceOrMesh
@@ -38,6 +40,10 @@ class _Slot:
         self.bytes = 2 * len(executable.entry.bytecode)
         self.bytes += _BYTES_PER_EXECUTABLE + _BYTES_PER_KERNEL * kernels
 
+    def recall(self) -> None:
+        for user in list(self.users):
+            user._forget(self.executable)
+
 
 class ExecutableCache:
     """Evicts the least recently used. Whoever runs one sets its `last_used` to `clock`."""
@@ -57,6 +63,7 @@ class ExecutableCache:
         user: User | None = None,
     ) -> Executable:
         """Compiles the executable if it is not here. `user` is told when it is evicted."""
+        devices.refuse_if_forked()
         limit = megabytes("HOSTLER_EXECUTABLES_MB", DEFAULT_MEGABYTES)
         declared = entry.signature and tuple(entry.signature.output_types)
         key = (entry.bytecode, entry.function, declared, tuple(input_types), device, options)
@@ -72,10 +79,10 @@ class ExecutableCache:
                 self._evict(limit, slot)
         return slot.executable
 
-    def clear(self) -> None:
-        with self._lock:
-            for key in list(self._slots):
-                self._remove(key)
+    def recall(self) -> None:
+        """Has every user let go of its executables, and so come here again at its next call."""
+        for slot in list(self._slots.values()):
+            slot.recall()
 
     def _evict(self, limit: int, newest: _Slot) -> None:
         by_age = sorted(self._slots.items(), key=lambda item: item[1].executable.last_used)
@@ -90,8 +97,8 @@ class ExecutableCache:
         slot = self._slots.pop(key)
         self._bytes -= slot.bytes
         self._mappings -= slot.mappings
-        for user in list(slot.users):
-            user._forget(slot.executable)
+        slot.recall()
 
 
 EXECUTABLES = ExecutableCache()
+os.register_at_fork(after_in_child=EXECUTABLES.recall)

@@ -31,7 +31,12 @@ Buffer = Any
 LoadedExecutable = Any
 HloSharding = Any
 
-JAXLIB_VERSION = tuple(map(int, re.findall("[0-9]+", _version.__version__)))
+
+def version_numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall("[0-9]+", version)[:3]))
+
+
+JAXLIB_VERSION = version_numbers(_version.__version__)
 _IS_0_10 = JAXLIB_VERSION < (0, 11)
 
 XlaError: type[Exception] = _jax.JaxRuntimeError
@@ -293,6 +298,10 @@ def _compile_options(plan: Plan) -> Any:
         build.use_shardy_partitioner = False
         build.allow_spmd_sharding_propagation_to_output = list(plan.open_results) or [False]
     return options
+
+
+def serialized_options(plan: Plan) -> bytes:
+    return bytes(_compile_options(plan).SerializeAsString())
 
 
 def compile(bytecode: bytes, plan: Plan, callbacks: Sequence[Any] = ()) -> LoadedExecutable:

@@ -93,18 +93,23 @@ _register(
 )
 
 
+def flatten_quickly(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], TreeDef]:
+    """Takes a dataclass that `flatten` has not met yet for a leaf. For those who check leaves."""
+    try:
+        return _registry.flatten(tree, is_leaf)
+    except (RecursionError, SystemError):
+        raise TraceError("a tree holds itself, or nests too deeply") from None
+    except ValueError as error:
+        if isinstance(error, Error) or "sorting" not in str(error):
+            raise
+        raise TraceError("the keys of a dict in a tree must be of a type that sorts") from None
+
+
 def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], TreeDef]:
     """The leaves, and a structure whose `unflatten(leaves)` builds the tree again."""
     while True:
         known = len(_known_types)
-        try:
-            leaves, structure = _registry.flatten(tree, is_leaf)
-        except (RecursionError, SystemError):
-            raise TraceError("a tree holds itself, or nests too deeply") from None
-        except ValueError as error:
-            if isinstance(error, Error) or "sorting" not in str(error):
-                raise
-            raise TraceError("the keys of a dict in a tree must be of a type that sorts") from None
+        leaves, structure = flatten_quickly(tree, is_leaf)
         if _known_types.issuperset(map(type, leaves)) and len(_known_types) == known:
             return leaves, structure
         with _registering:

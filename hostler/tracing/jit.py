@@ -130,7 +130,7 @@ class Jitted(Dispatcher):
 
     def _flatten(self, args: Args, kwargs: Kwargs) -> tuple[list[Any], Hashable]:
         if not self._has_static:
-            return trees.flatten((args, kwargs))
+            return trees.flatten_quickly((args, kwargs))
         call = _Call(self, args, kwargs)
         return call.leaves, call.key
 

@@ -118,6 +118,10 @@ def entry(manifest):
         (lambda m: entry(m)["outputs"][0].update(shape=["other", 3]), "no argument gives"),
         (lambda m: entry(m).update(weights=[]), "takes 1 arrays, and it takes 2"),
         (lambda m: entry(m).update(result=3), "each array once"),
+        *(
+            (lambda m, v=value: entry(m).update(checks=[{"value": v, "dtype": "i8"}]), "malformed")
+            for value in (["input", 0], ["input", 5], ["eval", 1], ["add", 1], "other", 1.5, [])
+        ),
         (lambda m: m["sha256"].update({"programs/0.mlirbc": "0"}), "checksum"),
         (lambda m: m["sha256"].update({"weights.safetensors": "0"}), "checksum"),
     ],

@@ -1,3 +1,8 @@
+import dataclasses
+import threading
+import types
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 
@@ -27,3 +32,105 @@ def test_a_loaded_model_still_checks_a_call_that_follows_good_ones():
         np.testing.assert_array_equal(model(y=x, x=y), [-4, -5])
     with pytest.raises(hl.TraceError):
         model(x, y, z=y)
+
+
+def _three_ways(tmp_path, function, *specs):
+    artifact = hl.export(function, *specs)
+    for name in ("saved.hostler", "saved.mlir"):
+        artifact.save(tmp_path / name)
+    loaded = [hl.load(tmp_path / name) for name in ("saved.hostler", "saved.mlir")]
+    return [hl.jit(function), *loaded, hl.jit(lambda *args: loaded[0](*args))]
+
+
+@pytest.mark.parametrize(
+    ("formula", "good", "bad"),
+    [
+        (lambda n: n, 2**31 - 2, 2**31),
+        (lambda n: n * n, 40_000, 100_000),
+        (lambda n: -abs(n) - 5, 2**31 - 5, 2**31 - 4),
+        (lambda n: 3**n, 19, 10**12 + 1),
+        (lambda n: (1 << n) - 2, 31, 32),
+    ],
+)
+def test_checks_on_ints_survive_export(tmp_path, formula, good, bad):
+    x = np.zeros(2, np.int32)
+    for function in _three_ways(tmp_path, lambda x, n: x + formula(n), x, 1):
+        for _ in range(2):
+            assert function(hl.asarray(x), good).tolist() == [formula(good)] * 2
+            with pytest.raises(hl.IntegerRangeError, match="does not fit i32"):
+                function(hl.asarray(x), bad)
+
+
+@pytest.mark.parametrize("scalar", [np.int64, np.uint32, lambda n: hl.asarray(n, hl.int64)])
+def test_a_scalar_that_stands_for_a_python_int_is_checked_as_one(scalar):
+    model, x = hl.load(hl.export(lambda x, n: x + n * n, "i32[1]", 1)), np.int32([1])
+    assert model(x, scalar(300)).tolist() == [90_001]
+    with pytest.raises(hl.IntegerRangeError, match="10000000000"):
+        model(x, scalar(100_000))
+
+
+@pytest.mark.parametrize(
+    "formula", [lambda n, k: n, lambda n, k: n * n // 16 + 240, lambda n, k: n + k]
+)
+def test_a_symbolic_size_must_fit_as_a_fixed_one_does(tmp_path, formula):
+    for function in _three_ways(tmp_path, lambda x, k: x + formula(x.shape[0], k), "u8[n]", 1):
+        assert function(np.zeros(9, np.uint8), 2).tolist() == [formula(9, 2)] * 9
+        with pytest.raises(hl.IntegerRangeError, match="does not fit u8"):
+            function(np.zeros(256, np.uint8), 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    scale: object
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slotted:
+    scale: object
+
+
+class Named(NamedTuple):
+    scale: object
+
+
+class Hashed(types.SimpleNamespace):
+    def __hash__(self):
+        return 0
+
+
+@dataclasses.dataclass
+class WithStaticField:
+    x: object
+    setting: object = dataclasses.field(metadata={"static": True})
+
+
+HOLDERS = {
+    "dataclass": (Config, lambda held: held.scale),
+    "slots": (Slotted, lambda held: held.scale),
+    "named tuple": (Named, lambda held: held.scale),
+    "own equality": (lambda s: Hashed(scale=s), lambda held: held.scale),
+    "frozenset": (lambda s: frozenset([s]), min),
+    "nested": (lambda s: Config((Named(s),)), lambda held: held.scale[0].scale),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_static_values_that_are_equal_but_not_alike_get_their_own_traces(holder):
+    (wrap, read), x = HOLDERS[holder], np.uint8([200])
+    by_argument = hl.jit(lambda x, held: x * read(held), static_argnums=1)
+    by_field = hl.jit(lambda tree: tree.x * read(tree.setting))
+    for scale in (2, 2.0, True, 1, 0.0, -0.0):
+        for found in (by_argument(x, wrap(scale)), by_field(WithStaticField(x, wrap(scale)))):
+            assert repr(found.tolist()) == repr((x * scale).tolist())
+
+
+def test_debug_nans_is_for_one_thread_alone():
+    logarithm, x, elsewhere = hl.jit(hl.log), hl.asarray([-1.0]), []
+    logarithm(x)
+    with hl.debug_nans():
+        thread = threading.Thread(target=lambda: elsewhere.append(logarithm(x).item()))
+        thread.start()
+        thread.join()
+        with pytest.raises(hl.CheckError, match="arose in log"):
+            logarithm(x)
+    assert np.isnan([*elsewhere, logarithm(x).item()]).tolist() == [True, True]

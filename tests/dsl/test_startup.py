@@ -2,9 +2,12 @@ import gc
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import hostler as hl
+from hostler.dsl.numpy.methods import MEMBERS
+from tests.processes import run_python
 
 _SMALL_PROGRAM = """
 import gc, sys, hostler as hl
@@ -42,3 +45,31 @@ def test_a_failed_trace_leaves_the_collector_as_it_was(was_on):
         assert gc.isenabled() == was_on
     finally:
         gc.enable()
+
+
+def test_loading_and_calling_import_neither_the_tracer_nor_the_transforms(tmp_path):
+    weights = np.eye(3, dtype=np.float32)
+
+    def program(x, k):
+        hl.check(x >= 0)
+        return {"y": hl.top_k(hl.linalg.cholesky(weights) @ x.T, 1)[0].sum() + k * k}
+
+    for name in ("saved.hostler", "saved.mlirbc"):
+        hl.export(program, "f32[n,3]", 1).save(tmp_path / name)
+    (total, total_again, modules) = run_python(f"""
+import sys, numpy as np, hostler as hl
+for name in ("saved.hostler", "saved.mlirbc"):
+    model, x = hl.load({str(tmp_path)!r} + "/" + name), np.ones((2, 3), np.float32)
+    model.explain(x, 2), hl.describe({str(tmp_path)!r} + "/" + name)
+    print(np.asarray(hl.tree.leaves(model(x, 2))[0].block_until_ready()))
+print(*sys.modules)
+""")
+    assert total == total_again == "7.0"
+    above = ("hostler.tracing", "hostler.transforms", "hostler.dsl", "hostler.grammar")
+    assert [name for name in modules.split() if name.startswith(above)] == []
+
+
+def test_every_operator_and_method_of_the_library_is_a_member_of_array():
+    lazy = "[n for n, x in vars(hl.Array).items() if type(x).__name__ == '_FromLibrary']"
+    (declared,) = run_python(f"import hostler as hl; print(*{lazy})")
+    assert set(declared.split()) == set(MEMBERS)

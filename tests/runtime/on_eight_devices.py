@@ -300,7 +300,7 @@ def check_the_disk_cache_tells_meshes_apart():
     from hostler.runtime.executable_cache import EXECUTABLES
 
     for devices in (hl.devices()[:2], hl.devices()[1::-1], hl.devices()[2:4]) * 2:
-        EXECUTABLES.clear()
+        EXECUTABLES.__init__()
         sharding = on("x", mesh=hl.Mesh(devices, "x"))
         y = hl.jit(lambda x: x * 3)(hl.device_put(A, sharding))
         assert y.sharding is sharding

@@ -1,23 +1,13 @@
-import os
+import importlib.util
 import subprocess
-import sys
+import types
 
 import numpy as np
 import pytest
 
 import hostler as hl
-from hostler.runtime import cuda
-
-
-def run_python(code, **environment):
-    done = subprocess.run(
-        [sys.executable, "-c", code],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment,
-        capture_output=True,
-        text=True,
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout.splitlines()
+from hostler.runtime import cuda, devices, pjrt
+from tests.processes import run_python
 
 
 def test_a_whole_job_is_silent_and_never_asks_for_jax():
@@ -77,3 +67,77 @@ def test_a_result_stays_where_its_operand_was_put(gpu):
     np.testing.assert_array_equal(hl.jit(lambda a, b: a + b, device=gpu)(here, there), 2 * x)
     with pytest.raises(hl.DeviceError, match="different devices"):
         here + there
+
+
+@pytest.fixture
+def broken_gpu(monkeypatch, tmp_path):
+    """The driver shows a GPU, whose plugin is of another version."""
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr(cuda, "_GPU_FILES", [str(tmp_path / "nvidia[0-9]*")])
+    monkeypatch.setattr(cuda, "plugin_path", lambda: "jax_plugins/xla_cuda13/xla_cuda_plugin.so")
+    monkeypatch.setattr(
+        cuda, "_plugin_module", lambda _: types.SimpleNamespace(__version__="0.9.1")
+    )
+    monkeypatch.setattr(cuda, "plugin", cuda.plugin.__wrapped__)
+    monkeypatch.setattr(devices, "_started", {"cpu": hl.devices("cpu")})
+    monkeypatch.delenv("HOSTLER_DEVICE", raising=False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def test_a_gpu_that_cannot_be_used_is_not_passed_over_in_silence(broken_gpu):
+    jaxlib = ".".join(map(str, pjrt.JAXLIB_VERSION))
+    with pytest.warns(UserWarning, match=f"(?s)runs on the CPU.*0.9.1.*=={jaxlib}") as caught:
+        assert devices.default_device.__wrapped__().platform == "cpu"
+    assert caught[0].filename == __file__
+    with pytest.raises(hl.DeviceError, match="must have jaxlib's"):
+        hl.devices("gpu")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("CUDA_VISIBLE_DEVICES", ""), ("CUDA_VISIBLE_DEVICES", "-1"), ("HOSTLER_DEVICE", "cpu")],
+)
+def test_a_gpu_that_the_user_hides_gives_no_warning(broken_gpu, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert devices.default_device.__wrapped__().platform == "cpu"
+
+
+@pytest.mark.parametrize("text", ["0", "1.5", "half", "-0.5", "nan"])
+def test_a_bad_share_of_gpu_memory_is_named(monkeypatch, text):
+    monkeypatch.setenv("HOSTLER_GPU_MEMORY_FRACTION", text)
+    with pytest.raises(hl.ArgumentError, match="HOSTLER_GPU_MEMORY_FRACTION"):
+        cuda._memory_fraction()
+
+
+_USES = {
+    "hostler": """
+import hostler as hl
+x = hl.linalg.cholesky(4 * hl.eye(8))
+hl.check(x[0, 0] == 2)
+print(x.device.platform, float(x.sum()))
+""",
+    "jax": """
+import jax, jax.numpy as jnp
+x = jnp.linalg.cholesky(4 * jnp.eye(8))
+jax.debug.callback(lambda _: None, x)
+print(x.device.platform, float(x.sum()))
+""",
+}
+
+
+@pytest.mark.parametrize("order", [("jax", "hostler"), ("hostler", "jax")], ids="-".join)
+def test_jax_and_hostler_both_get_the_gpu(gpu, order):
+    if importlib.util.find_spec("jax") is None:
+        pytest.skip("no JAX")
+    code = "".join(_USES[name] for name in order * 2)
+    assert run_python(code, XLA_PYTHON_CLIENT_PREALLOCATE="false") == ["gpu 16.0"] * 4
+
+
+@pytest.mark.parametrize(("setting", "share"), [("", 0.95), ("0.25", 0.25)])
+def test_the_share_of_gpu_memory_is_nearly_all_or_as_set(gpu, setting, share):
+    code = "import hostler as hl; print(hl.devices()[0]._handle.memory_stats()['bytes_limit'])"
+    (limit,) = run_python(code, HOSTLER_GPU_MEMORY_FRACTION=setting)
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    mebibytes = int(subprocess.check_output(query).split()[0])
+    assert int(limit) / 2**20 == pytest.approx(share * mebibytes, rel=0.02)

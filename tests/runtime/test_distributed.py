@@ -1,5 +1,6 @@
 """Real processes on this machine, which meet at a free port of 127.0.0.1 and talk over Gloo."""
 
+import io
 import os
 import re
 import socket
@@ -187,6 +188,9 @@ def test_a_port_that_is_taken_is_named():
             "SLURM_STEP_NODELIST=n[03-06,09],m SLURM_JOB_ID=31234 SLURM_NTASKS=8 SLURM_PROCID=5",
             ("n03:21234", 8, 5),
         ),
+        ("RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=4", (None, 4, 0, None, False)),
+        ("RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2", (None, 4, 0, None, True)),
+        ("SLURM_PROCID=0 SLURM_NNODES=2", (None, None, 0, None, True)),
         ("", ()),
     ],
 )
@@ -267,3 +271,44 @@ def test_a_save_succeeds_everywhere_when_process_0_exits_right_after_it(start, t
     address = free_address()
     finish([start("-c", SLOW_TO_ASK, address, rank) for rank in (0, 1)])
     assert hl.load_checkpoint(tmp_path / "run") == 5
+
+
+@pytest.fixture
+def debian_hosts(monkeypatch):
+    """The name "node1" is 127.0.1.1, as in Debian's /etc/hosts. Gives what would be bound."""
+    bound = []
+    found = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.1.1", 7400))]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+    monkeypatch.setattr(socket, "create_server", lambda at, **_: bound.append(at) or io.BytesIO())
+    return bound
+
+
+def test_a_coordinator_whose_name_is_loopback_can_be_reached_from_other_machines(debian_hosts):
+    _, listening, own = distributed._addresses("node1:7400", True, several_machines=True)
+    assert (listening, debian_hosts) == ("0.0.0.0:7400", [("0.0.0.0", 7400)])
+    # As the processes report the coordinator's address: its own machine's first.
+    outside = distributed._not_loopback(["127.0.1.1", "192.0.2.7"])
+    assert distributed._not_loopback([own, outside]) == "192.0.2.7"
+
+
+def test_with_no_launcher_such_a_coordinator_stays_on_loopback_and_warns(debian_hosts):
+    with pytest.warns(UserWarning, match="node1 is 127.0.1.1 here"):
+        assert distributed._addresses("node1:7400", True)[1] == "127.0.1.1:7400"
+
+
+@pytest.mark.parametrize(("visible", "chosen"), [(1, 0), (4, 3)])
+def test_a_rank_takes_a_gpu_that_it_can_see(start, visible, chosen):
+    code = f"""
+import hostler as hl
+from hostler.runtime import cuda, devices
+cuda.visible_count = lambda: {visible}
+def client(visible_devices, **_):
+    print(visible_devices)
+    raise hl.DeviceError("a stand-in")
+devices._CLIENTS["gpu"], cuda.gpu_is_present = client, lambda: False
+hl.distributed.initialize()
+"""
+    host, port = free_address().split(":")
+    slurm = {"SLURM_NTASKS": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "3", "SLURM_NNODES": "2"}
+    (printed,) = finish([start("-c", code, MASTER_ADDR=host, MASTER_PORT=port, **slurm)])
+    assert printed.strip() == f"[{chosen}]"

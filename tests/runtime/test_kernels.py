@@ -7,6 +7,8 @@ import hostler as hl
 from hostler.artifact.portable import compile_graph
 from hostler.compiler import mlir, modules
 from hostler.ir.builder import emit_all
+from hostler.runtime import launch
+from hostler.runtime.executable_cache import ExecutableCache
 from hostler.specialize import tuning
 from hostler.specialize.kernels.swap import KERNELS
 from hostler.specialize.kernels.table import Kernel
@@ -163,12 +165,33 @@ def test_a_composite_of_another_version_runs_its_decomposition(tmp_path):
     assert model(x)[0].tolist() == [5, 4]
 
 
-def test_the_portable_form_runs_if_xla_refuses_a_kernel(monkeypatch):
-    def missing(site, x):
-        return emit_all(VendorCall("not_installed", site.results), x)
+def _missing(site, x):
+    return emit_all(VendorCall("not_installed", site.results), x)
 
-    broken = Kernel("a missing library", hl.devices()[0].platform, lambda site: None, missing)
-    monkeypatch.setitem(KERNELS, "hostler.top_k", [broken])
-    model, x = hl.load(hl.export(lambda x: hl.top_k(x, 2), "f32[5]")), np.float32([3, 1, 4, 1, 5])
-    assert model(x)[0].tolist() == [5, 4]
-    assert "not_installed" in model.explain(x).kernels[0].reason
+
+def _unbuildable(site, x):
+    raise hl.CompileError("not_installed")
+
+
+@pytest.mark.parametrize("build", [_missing, _unbuildable])
+@pytest.mark.parametrize("broken", [{3}, {4}, {5}, {3, 5}, {3, 4, 5}], ids=str)
+def test_a_kernel_that_fails_takes_only_itself_out(monkeypatch, build, broken):
+    def refusal(site):
+        return None if site.options["k"] in broken else "it is not for this k"
+
+    failing = Kernel("a missing library", hl.devices()[0].platform, refusal, build)
+    next_best = [] if len(broken) == 3 else KERNELS["hostler.top_k"]
+    monkeypatch.setitem(KERNELS, "hostler.top_k", [failing, *next_best])
+    monkeypatch.setattr(launch, "EXECUTABLES", ExecutableCache())
+    function = hl.jit(lambda a: [hl.linalg.cholesky(a), *(hl.top_k(a, k)[0] for k in (3, 4, 5))])
+    a = np.diag(np.float32([1, 4, 9, 16, 25]))
+    factor, *largest = function(a)
+    np.testing.assert_array_equal(factor, np.sqrt(a))
+    for k, found in zip((3, 4, 5), largest, strict=True):
+        np.testing.assert_array_equal(found, -np.sort(-a)[:, :k])
+    cholesky, *choices = function.explain(a).kernels
+    assert cholesky.kernel.endswith("potrf")
+    if not next_best:
+        assert all(c.kernel is None and "not_installed" in c.reason for c in choices)
+    else:
+        assert [(choice.kernel, choice.count) for choice in choices] == [("XLA TopK", 3)]

@@ -1,0 +1,49 @@
+"""Lets Ctrl-C end the wait for a long loop. XLA runs some in the caller's thread, deaf to it."""
+
+from __future__ import annotations
+
+import math
+import queue
+import re
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_Jobs = queue.SimpleQueue[tuple[Callable[[], Any], queue.SimpleQueue[Any]]]
+
+# Fewer steps end soon enough, and are spared the tens of microseconds of changing threads.
+_MANY_STEPS = 10**7
+_idle: list[_Jobs] = []
+
+
+def may_run_long(hlo: str) -> bool:
+    """Whether XLA's program has a loop whose steps depend on the data, or are very many."""
+    counts = re.findall(r'"known_trip_count":\{"n":"(\d+)"', hlo)
+    return hlo.count(" while(") > len(counts) or math.prod(map(int, counts)) > _MANY_STEPS
+
+
+def in_another_thread(work: Callable[[], T]) -> T:
+    """`work()`. After a KeyboardInterrupt it goes on, in a thread that holds up no exit."""
+    if threading.current_thread() is not threading.main_thread():
+        return work()
+    if not _idle:
+        _idle.append(queue.SimpleQueue())
+        threading.Thread(target=_serve, args=(_idle[0],), name="hostler", daemon=True).start()
+    jobs, replies = _idle.pop(), queue.SimpleQueue[Any]()
+    jobs.put((work, replies))
+    reply = replies.get()
+    _idle.append(jobs)
+    if isinstance(reply, Exception):
+        raise reply
+    return reply
+
+
+def _serve(jobs: _Jobs) -> None:
+    while True:
+        work, replies = jobs.get()
+        try:
+            replies.put(work())
+        except Exception as error:
+            replies.put(error)
+        del work  # It holds the arguments' buffers.

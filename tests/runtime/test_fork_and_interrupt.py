@@ -1,0 +1,91 @@
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import hostler as hl
+from hostler.runtime import interrupts
+from tests.processes import finish, run_python, start_python
+
+_FORKS = """
+import multiprocessing, warnings, numpy as np, hostler as hl
+warnings.simplefilter("ignore", DeprecationWarning)
+double = hl.jit(lambda x: x * 2)
+
+def attempt(x):
+    try:
+        return float(np.asarray(work(x)).sum())
+    except hl.DeviceError as error:
+        return "spawn" in str(error)
+
+def in_a_child(x):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        print(pool.apply_async(attempt, [x]).get(60))
+
+work = double
+in_a_child(np.ones(3))
+x = hl.ones((500, 500))
+double(x).block_until_ready()
+for work in (double, lambda _: double(x), hl.sin, lambda y: hl.asarray(np.asarray(y).T)):
+    in_a_child(x)
+print(float(double(x).sum()))
+"""
+
+
+def test_a_forked_child_computes_only_if_its_parent_had_not_and_else_says_to_spawn():
+    assert run_python(_FORKS) == ["6.0", "True", "True", "True", "250000.0", "500000.0"]
+
+
+_LOOPS = {
+    "small": "hl.while_loop(lambda c: c[0] > 0, hl.sqrt, x[:2])",
+    "large": "hl.while_loop(lambda c: c[0] > 0, hl.sqrt, x)",
+    "counted": "hl.fori_loop(0, 10**6, lambda _, c: hl.fori_loop(0, 10**6, step, c), x[0])",
+    "checked": "hl.while_loop(lambda c: c[0] > 0, lambda c: (hl.check(c > 0), c**0.5)[1], x[:2])",
+}
+
+
+def _interrupted(process):
+    assert process.stdout.readline() == "ready\n"
+    time.sleep(1)
+    process.send_signal(signal.SIGINT)
+    return finish(process, 60)
+
+
+@pytest.mark.parametrize("loop", _LOOPS)
+def test_ctrl_c_ends_the_wait_for_an_endless_loop(loop):
+    code = f"""
+import signal, numpy as np, hostler as hl
+signal.signal(signal.SIGINT, signal.default_int_handler)
+step = lambda _, c: hl.cos(c)
+endless, x = hl.jit(lambda x: {_LOOPS[loop]}), np.ones(5000, np.float32)
+endless.explain(x)
+try:
+    print("ready", flush=True)
+    np.asarray(endless(x))
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    assert _interrupted(start_python("-c", code))[:2] == (0, ["interrupted"])
+
+
+def test_ctrl_c_ends_the_command(tmp_path):
+    def endless():
+        hl.debug_print("ready")
+        return hl.while_loop(lambda c: c > 0, hl.sqrt, hl.asarray(2.0))
+
+    hl.export(endless).save(tmp_path / "endless.hostler")
+    code = (
+        "import signal; signal.signal(2, signal.default_int_handler); import hostler.cli.main as m"
+    )
+    process = start_python("-c", code + "; m.main()", "run", tmp_path / "endless.hostler")
+    status, _, logged = _interrupted(process)
+    assert status == 130 and "Traceback" not in logged
+
+
+def test_a_short_counted_loop_stays_in_the_callers_thread():
+    def hlo(function):
+        return hl.load(hl.export(function, "f32[4]"))["main"].optimized_hlo(np.ones(4, np.float32))
+
+    assert not interrupts.may_run_long(hlo(lambda x: hl.fori_loop(0, 101, lambda i, c: c * i, x)))
+    assert interrupts.may_run_long(hlo(lambda x: hl.while_loop(lambda c: c[0] < 9, hl.exp, x)))

@@ -1,0 +1,107 @@
+"""What each kind of device would be given. `specialize` needs none of them to be here."""
+
+import re
+
+import pytest
+
+import hostler as hl
+from hostler.compiler import mlir, modules
+from hostler.ir.specs import parse_type
+from hostler.runtime import pjrt
+from hostler.specialize.core import Options, specialize
+from hostler.specialize.shardings import AbstractSharding
+from hostler.specialize.target import Target
+
+LIBRARIES = (("cuda_driver", 13000), ("cudnn", 91200), ("cusolver", 12003))
+H100, A100, T4 = (
+    Target("gpu", pjrt.JAXLIB_VERSION, capability, LIBRARIES)
+    for capability in ((9, 0), (8, 0), (7, 5))
+)
+CPU = Target("cpu", pjrt.JAXLIB_VERSION, cpu_features=("avx2",))
+FLASH = "__cudnn$fmhaSoftmax"
+
+
+def given(target, function, *specs, sizes=None, **options):
+    """The custom calls of the module that XLA would get, and what `specialize` says of it."""
+    entry = hl.export(function, *specs)._contents.entries["main"]
+    types = [parse_type(spec, None).substitute(sizes or {}) for spec in specs]
+    program = specialize(entry, types, target, Options(**options))
+    with mlir.context():
+        return modules.custom_calls(mlir.deserialize(program.bytecode)), program
+
+
+def attend(q):
+    return hl.nn.attention(q, q, q, causal=True)
+
+
+def attention_gradient(q):
+    return hl.grad(lambda q: attend(q).sum())(q)
+
+
+@pytest.mark.parametrize(
+    ("target", "width", "calls", "reason"),
+    [
+        (H100, 64, [FLASH], ""),
+        (A100, 64, [FLASH], ""),
+        (H100, 256, [FLASH], ""),
+        (A100, 256, [], "up to 128"),
+        (T4, 64, [], "compute capability 8.0"),
+        (H100._replace(libraries=()), 64, [], "not installed"),
+        (CPU, 64, [], "on the CPU"),
+    ],
+)
+def test_attention_gets_cudnn_where_the_card_has_it(target, width, calls, reason):
+    found, program = given(target, attend, f"bf16[2,n,4,{width}]", sizes={"n": 128})
+    assert found == calls and reason in program.choices[0].reason
+    assert list(map(str, program.output_types)) == [f"bf16[2,128,4,{width}]"]
+
+
+@pytest.mark.parametrize(
+    ("target", "calls"),
+    [(H100, [FLASH, FLASH + "Backward"]), (A100, [FLASH, FLASH + "Backward"]), (T4, [])],
+)
+def test_the_gradient_of_attention_gets_both_passes(target, calls):
+    assert given(target, attention_gradient, "f16[2,128,4,64]")[0] == calls
+
+
+@pytest.mark.parametrize(
+    ("target", "calls"),
+    [
+        *((card, ["cusolver_potrf_ffi"]) for card in (H100, A100, T4)),
+        (T4._replace(libraries=()), []),
+        (CPU, ["lapack_spotrf_ffi"]),
+    ],
+)
+def test_cholesky_gets_the_platforms_library(target, calls):
+    assert given(target, hl.linalg.cholesky, "f32[64,64]")[0] == calls
+    assert given(target, hl.linalg.cholesky, "f32[64,64]", kernels="portable")[0] == []
+
+
+@pytest.mark.parametrize(
+    ("target", "kernel"), [(H100, "cuBLASLt"), (A100, "cuBLASLt"), (T4, None), (CPU, None)]
+)
+def test_a_large_half_precision_layer_gets_an_epilogue(target, kernel):
+    def layer(x, w):
+        return hl.nn.gelu(x @ w, approximate=True)
+
+    _, program = given(target, layer, "f16[512,256]", "f16[256,256]")
+    assert [choice.kernel for choice in program.choices] == [kernel]
+    assert ("xla_gpu_enable_cublaslt" in program.flags) == (target is not CPU)
+
+
+@pytest.mark.parametrize("target", [H100, A100, T4, CPU])
+def test_only_a_gpu_runs_loops_in_command_buffers(target):
+    _, program = given(target, lambda x: hl.while_loop(lambda c: c < 9, hl.exp, x), "f32[]")
+    assert ("xla_gpu_enable_command_buffer" in program.flags) == (target is not CPU)
+
+
+def test_a_mesh_of_cards_gets_shardings_and_no_vendor_kernel():
+    mesh = (("data", 2), ("model", 4))
+    split = AbstractSharding(mesh, hl.P(None, None, "model"))
+    options = {"in_shardings": (split,), "out_shardings": (None,)}
+    calls, program = given(H100._replace(mesh=mesh), attend, "bf16[2,128,4,64]", **options)
+    assert calls == [] and "cannot partition" in program.choices[0].reason
+    with mlir.context():
+        text = mlir.to_text(mlir.deserialize(program.bytecode))
+    marks = re.findall(r'mhlo.sharding = "(.*?)"', text)
+    assert marks == ["{devices=[1,1,4,1,2]<=[2,4]T(1,0) last_tile_dim_replicate}"]
