@@ -58,19 +58,17 @@ def _from_launcher(variables: Mapping[str, str]) -> _Role:
     if port is not None and text("TORCHELASTIC_USE_AGENT_STORE") == "True":
         port += 1  # torchrun's own store has the port itself.
     if text("RANK") or not text("SLURM_PROCID"):
-        place = map(number, ("WORLD_SIZE", "RANK", "LOCAL_RANK"))
-        several = (number("LOCAL_WORLD_SIZE") or math.inf) < (number("WORLD_SIZE") or 0)
+        size, rank, local = map(number, ("WORLD_SIZE", "RANK", "LOCAL_RANK"))
+        several = (number("LOCAL_WORLD_SIZE") or math.inf) < (size or 0)
     else:
-        place = map(number, ("SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID"))
+        size, rank, local = map(number, ("SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID"))
         several = (number("SLURM_NNODES") or 1) > 1
         nodes = text("SLURM_STEP_NODELIST") or text("SLURM_JOB_NODELIST")
         # The first of "node[03-06,09],other" is "node03".
         host = host or re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
         port = port or 20000 + (number("SLURM_JOB_ID") or 0) % 10000
     host = f"[{host}]" if ":" in host and not host.startswith("[") else host
-    return _Role(f"{host}:{port}" if host and port else None, *place)._replace(
-        several_machines=several
-    )
+    return _Role(f"{host}:{port}" if host and port else None, size, rank, local, several)
 
 
 def _whole(value: Any, role: str, low: int, high: int) -> int:
@@ -172,7 +170,7 @@ def _addresses(address: str, listens: bool, several_machines: bool = False) -> t
     try:
         listed = socket.getaddrinfo(parts[1] or parts[2], parts[3], type=socket.SOCK_STREAM)
         family, *_, where = min(listed, key=lambda found: found[0] != socket.AF_INET)
-        listening = where
+        listening: tuple[Any, ...] = where
         # Debian gives a machine's own name the address 127.0.1.1, which no other can reach.
         is_named = not re.fullmatch(r"[0-9.]*|.*localhost.*", parts[2] or "")
         if listens and is_named and ipaddress.ip_address(where[0]).is_loopback:

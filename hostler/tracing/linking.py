@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from hostler.artifact.entries import fixed_entry, open_entry
 from hostler.artifact.signature import Entry
 from hostler.compiler import mlir
@@ -32,8 +30,7 @@ def add_call(
     operands, sizes = program.fit_operands(
         names, signature.input_types, operands, signature.constraints
     )
-    numbers = [values.to_traced(x) if isinstance(x, np.generic) else x for x in arguments]
-    values.note_checks(signature.checks, numbers, sizes)
+    values.note_checks(signature.checks, arguments, sizes)
     operands += map(values.to_value, weights)
     takes = tuple(x.type for x in operands)
     if all(type.is_static for type in takes):

@@ -10,6 +10,7 @@ from keyword import iskeyword
 from typing import Any
 
 from hostler.artifact import files
+from hostler.artifact.int_checks import IntCheck
 from hostler.errors import ArgumentError, ParseError, TraceError, user_facing
 from hostler.ir import constraints, ops, symbolic
 from hostler.ir.builder import Captured, TraceNotes, emit, emit_all, inline
@@ -38,12 +39,14 @@ class Program(Graph):
         parameters: Sequence[str],
         argument_tree: TreeDef,
         result_tree: TreeDef,
+        checks: Sequence[IntCheck] = (),
     ) -> None:
         super().__init__(graph.inputs, graph.nodes, graph.outputs)
         self.captured = tuple(captured)
         self.parameters = tuple(parameters)
         self.argument_tree = argument_tree
         self.result_tree = result_tree
+        self.checks = checks
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the graph, or adds it to the current trace. `hl.jit(graph)` is quicker to repeat."""
@@ -122,7 +125,7 @@ def trace(function: Callable[..., Any], /, *specs: Any, bounds: Bounds | None = 
     if any(issubclass(op, ops.CustomDerivative) for op in graph.op_classes):
         graph = rewrite(graph, _without_python_rule)
     parameters = tracer.leaf_names(function, [0] * len(specs), {})
-    return Program(graph, large, parameters, argument_tree, traced.result_tree)
+    return Program(graph, large, parameters, argument_tree, traced.result_tree, traced.checks)
 
 
 @user_facing
@@ -224,5 +227,6 @@ def _apply_graph(graph: Graph, leaves: Sequence[Any], weights: Sequence[Any]) ->
     )
     results = [Array(value) for value in inline(symbolic.with_sizes(graph, sizes), operands)]
     if isinstance(graph, Program):
+        values.note_checks(graph.checks, leaves, sizes)
         return graph.result_tree.unflatten(results)
     return results[0] if len(results) == 1 else tuple(results)

@@ -103,12 +103,16 @@ def note_checks(
     def traced(size: Dim) -> Array:
         return to_traced(dims.substitute(size, sizes))
 
+    numbers = list(arguments)
     for formula, dtype, location in checks:
+        for index in int_checks.inputs_of(formula):
+            if not isinstance(numbers[index], int | WeakScalar):
+                numbers[index] = WeakScalar(to_value(numbers[index], dtypes.int64))
         if isinstance(formula, Dim):
-            note_int_use(dims.substitute(formula, sizes), dtype, location)
+            value = dims.substitute(formula, sizes)
         else:
-            value = int_checks.evaluate(int_checks.with_sizes(formula, traced), arguments)
-            note_int_use(value, dtype, location)
+            value = int_checks.evaluate(int_checks.with_sizes(formula, traced), numbers)
+        note_int_use(value, dtype, location)
 
 
 def _scalar_value(x: Any, dtype: DType) -> Value:
@@ -121,13 +125,7 @@ def _scalar_value(x: Any, dtype: DType) -> Value:
         dtypes.INEXACT if type(x) is float else dtypes.COMPLEX
     ):
         return prims.convert(prims.constant(x, np.dtype(type(x))), dtype)
-    value = prims.constant(x, dtype)
-    # An axis fits in 32 bits, but a product of axes need not.
-    if isinstance(x, Dim) and dtype in dtypes.INTEGER and dtype.itemsize < 8:
-        low, high = dtypes.finite_range(dtype)
-        if dtype.itemsize < 4 or len(x.terms[0][0]) > 1:
-            value = emit(ops.RequireSize(x, high), emit(ops.RequireSize(low, x), value))
-    return value
+    return prims.constant(x, dtype)
 
 
 def _list_value(x: list[Any] | tuple[Any, ...], dtype: DType | None) -> Value:

@@ -39,7 +39,8 @@ def _three_ways(tmp_path, function, *specs):
     for name in ("saved.hostler", "saved.mlir"):
         artifact.save(tmp_path / name)
     loaded = [hl.load(tmp_path / name) for name in ("saved.hostler", "saved.mlir")]
-    return [hl.jit(function), *loaded, hl.jit(lambda *args: loaded[0](*args))]
+    through_graph = hl.load(hl.export(hl.trace(function, *specs)))
+    return [hl.jit(function), *loaded, hl.jit(lambda *args: loaded[0](*args)), through_graph]
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def test_a_symbolic_size_as_a_key_warns(look_up):
 def test_a_size_must_fit_the_integers_that_it_meets(dtype, number, largest):
     model = hl.load(hl.export(lambda x: hl.zeros((), dtype) + number(x.shape[0]), "f32[n]"))
     assert int(model(np.zeros(largest, "f4"))) == number(largest)
-    with pytest.raises(hl.ShapeError, match="needs"):
+    with pytest.raises(hl.IntegerRangeError, match="does not fit"):
         model(np.zeros(largest + 1, "f4"))
 
 
