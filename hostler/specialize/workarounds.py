@@ -58,6 +58,22 @@ WORKAROUNDS = [
         is_at_risk=_has_products_or_many_axes,
     ),
     Workaround(
+        "a loop copies a whole array to write a row, if a read of that array may come later",
+        "transforms/in_place.py orders them with a barrier",
+        "test_a_loop_over_rows_never_copies_its_table",
+    ),
+    Workaround(
+        "barriers are removed before fusion, which undoes that order",
+        "a program with a loop keeps its barriers",
+        "test_a_loop_over_rows_never_copies_its_table",
+        "cpu",
+        fixed_in=(0, 11),
+        flags=(("xla_disable_hlo_passes", "cse_barrier_expander"),),
+        is_at_risk=lambda bytecode: (
+            b"optimization_barrier_v" in bytecode and b"while_v" in bytecode
+        ),
+    ),
+    Workaround(
         "a dynamic slice of a dynamic slice is merged into one, which loses a clamp",
         "compiler/lowering/structure.py puts a barrier between them",
         "test_a_dynamic_slice_of_a_dynamic_slice_clamps_twice",

@@ -9,6 +9,7 @@ from hostler.ir.graph import Graph
 from hostler.transforms import decompose, patterns
 from hostler.transforms.effects import order_effects
 from hostler.transforms.expand.rules import expand
+from hostler.transforms.in_place import order_reads
 from hostler.transforms.simplify import simplify
 
 PASSES: dict[str, Callable[[Graph], Graph]] = {
@@ -18,6 +19,7 @@ PASSES: dict[str, Callable[[Graph], Graph]] = {
     "inline-composites": decompose.inline_composites,
     "order-effects": order_effects,
     "simplify": simplify,
+    "order-reads": order_reads,
 }
 
 

@@ -3,6 +3,9 @@
 Going forward, count the steps. Going back, keep a fixed stack of earlier carries, and replay from
 the nearest. Where to put the next checkpoint follows Griewank's binomial schedule: s slots and at
 most r replays of any step cover C(s + r, s) steps.
+
+Each checkpoint copies the carry. Where a step's residuals are far smaller, as when it writes one
+row of a table, the schedule counts blocks of steps, whose residuals together are one carry's worth.
 """
 
 from __future__ import annotations
@@ -13,8 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from hostler.ir import dtypes, ops
+from hostler.ir import dims, dtypes, ops
 from hostler.ir.builder import inline
+from hostler.ir.dims import Size
 from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Value
 from hostler.transforms.dependence import (
@@ -26,7 +30,7 @@ from hostler.transforms.dependence import (
     unflagged,
 )
 from hostler.transforms.derivatives.forward import push_forward
-from hostler.transforms.derivatives.reverse import linearize
+from hostler.transforms.derivatives.reverse import Split, linearize, split
 from hostler.transforms.derivatives.tables import (
     FORWARD,
     REVERSE,
@@ -39,11 +43,13 @@ from hostler.transforms.derivatives.tables import (
     or_zeros,
     present,
 )
+from hostler.transforms.loops import inline_calls
 from hostler.transforms.rewrite import without_effects
 
 _MOST_STEPS = 2**31 - 1
 # Past this many replays, which only a few slots need, the schedule is no longer the best one.
 _MOST_REPLAYS = 255
+_SHORTEST_BLOCK = 8
 
 
 @FORWARD.rule(ops.While)
@@ -84,6 +90,59 @@ def _next_stride(table: Value, steps: Value, slots: Value) -> Value:
     return prims.clamp(stride, 1, steps - 1)
 
 
+def _residuals(halves: Split, carry_count: int) -> dict[int, Value]:
+    """By their sources, the saved values that change from step to step."""
+    inputs = halves.forward.inputs
+    listed = [*inputs, *halves.forward.outputs]
+    return {s: listed[s] for s in halves.sources if not carry_count <= s < len(inputs)}
+
+
+def _block_length(halves: Split, carry: Values) -> Size:
+    residuals = _residuals(halves, len(carry)).values()
+    whole, step = (sum(x.type.size * x.dtype.itemsize for x in xs) for xs in (carry, residuals))
+    length = whole // dims.max_size(step, 4)
+    return 1 if dims.always_at_most(length, _SHORTEST_BLOCK - 1) else dims.max_size(length, 1)
+
+
+def _with_cotangents(totals: Values, found: Tangents, carried_count: int) -> Values:
+    """The carry's cotangents are replaced by those of one step back, and the captures' add up."""
+    moved = or_zeros(found[:carried_count], totals[:carried_count])
+    return [*moved, *filter(None, map(accumulate, totals[carried_count:], found[carried_count:]))]
+
+
+def _undo_block(
+    halves: Split,
+    room: Size,
+    steps: Value,
+    carry: Values,
+    captures: Values,
+    totals: Values,
+    carried_count: int,
+) -> Values:
+    """Runs up to `room` steps from this carry, keeping their residuals, and then reverses them."""
+    count, residuals = len(carry), _residuals(halves, len(carry))
+
+    def forward(index: Value, *state: Value) -> Values:
+        inputs = [*state[:count], *captures]
+        outputs = inline(halves.forward, inputs)
+        rows = [[*inputs, *outputs][source] for source in residuals]
+        return outputs[:count] + [
+            prims.set_row(x, index, row) for x, row in zip(state[count:], rows, strict=True)
+        ]
+
+    empty = [prims.full((room, *x.shape), 0, x.dtype) for x in residuals.values()]
+    stacks = regions.for_loop(0, steps, forward, carry + empty)[count:]
+
+    def backward(done: Value, *totals: Value) -> Values:
+        rows = (prims.get_row(stack, steps - 1 - done) for stack in stacks)
+        saved = dict(enumerate(captures, count)) | dict(zip(residuals, rows, strict=True))
+        arguments = [*totals[:carried_count], *(saved[source] for source in halves.sources)]
+        found: Tangents = [*inline(inline_calls(halves.backward), arguments)]
+        return _with_cotangents(list(totals), found, carried_count)
+
+    return regions.for_loop(0, steps, backward, totals)
+
+
 @REVERSE.rule(ops.While)
 def _reverse(op: ops.While, xs: Values, wanted: Flags, given: Flags) -> tuple[Values, Pullback]:
     count, slots = op.carry_count, op.checkpoints
@@ -103,14 +162,16 @@ def _reverse(op: ops.While, xs: Values, wanted: Flags, given: Flags) -> tuple[Va
 
     def pullback(cts: Tangents) -> Tangents:
         table = prims.constant(coverage(slots), dtypes.int32)
+        halves = split(body, active, carried)
+        block = _block_length(halves, first)
 
         def undo_step(left: Value, top: Value, *rest: Value) -> Values:
-            """Reverses step `left - 1`. The stack holds steps' numbers and their first carries."""
-            stack, totals = rest[: count + 1], rest[count + 1 :]
+            """Reverses block `left - 1`. The stack holds blocks' numbers and first carries."""
+            stack, totals = rest[: count + 1], list(rest[count + 1 :])
 
             def push_next(top: Value, at: Value, *held: Value) -> Values:
                 stride = _next_stride(table, left - at, slots - top)
-                entry = [at + stride, *regions.for_loop(0, stride, replay, held[:count])]
+                entry = [at + stride, *regions.for_loop(0, stride * block, replay, held[:count])]
                 pushed = [
                     prims.set_row(s, top + 1, x) for s, x in zip(held[count:], entry, strict=True)
                 ]
@@ -120,11 +181,16 @@ def _reverse(op: ops.While, xs: Values, wanted: Flags, given: Flags) -> tuple[Va
             top, _, *held = regions.while_loop(
                 lambda _, at, *__: at < left - 1, push_next, [top, *nearest, *stack], slots
             )
-            _, step_back = linearize(body, [*held[:count], *captures], active, carried)
-            found = flagged(step_back(unflagged(totals[:carried_count], carried)), active)
-            moved = or_zeros(found[:carried_count], totals[:carried_count])
-            sums = map(accumulate, totals[carried_count:], found[carried_count:])
-            return [left - 1, top - 1, *held[count:], *moved, *filter(None, sums)]
+            if block == 1:
+                _, step_back = linearize(body, [*held[:count], *captures], active, carried)
+                found = flagged(step_back(unflagged(totals[:carried_count], carried)), active)
+                totals = _with_cotangents(totals, found, carried_count)
+            else:
+                steps = prims.minimum(trips - (left - 1) * block, block)
+                totals = _undo_block(
+                    halves, block, steps, held[:count], captures, totals, carried_count
+                )
+            return [left - 1, top - 1, *held[count:], *totals]
 
         # One row more than the slots: the carry that is about to be reversed passes through it.
         stack = [prims.spread(x, (slots + 1, *x.shape), 0) for x in (zero, *first)]
@@ -132,7 +198,10 @@ def _reverse(op: ops.While, xs: Values, wanted: Flags, given: Flags) -> tuple[Va
         summed = flagged(captures, active[count:])
         totals += empty_sums(summed)
         last = regions.while_loop(
-            lambda left, *_: left > 0, undo_step, [trips, zero, *stack, *totals], slots
+            lambda left, *_: left > 0,
+            undo_step,
+            [(trips + (block - 1)) / block, zero, *stack, *totals],
+            slots,
         )
         totals = last[count + 3 :]
         sums = finished_sums(totals[carried_count:], summed)
