@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hostler.artifact import bundle, files, quarantine, safetensors, versions
+from hostler.artifact import bundle, files, quarantine, safetensors, ties, versions
 from hostler.artifact.bundle import Contents, Keep
 from hostler.artifact.entries import fixed_entry, open_entry, public_entries
 from hostler.artifact.files import PathLike
@@ -54,12 +54,17 @@ class Artifact:
         return tuple(self._contents.entries)
 
     def with_weights(self, weights: Weights) -> Artifact:
-        """The same programs with some weights replaced, from a mapping or a safetensors file."""
-        held = dict(self._contents.weights)
-        for name, array in read_weights(weights).items():
+        """The same programs with some weights replaced, from a mapping or a safetensors file.
+
+        Weights that were views of one array, such as `emb` and `emb.T`, change together.
+        """
+        held, given = self._contents.weights, read_weights(weights)
+        for name, array in given.items():
             check_replacement(name, array, held)
-            held[name] = frozen_copy(array) if isinstance(weights, Mapping) else array
-        return Artifact(self._contents._replace(weights=held))
+            given[name] = frozen_copy(array) if isinstance(weights, Mapping) else array
+        tied, lasting = ties.follow(self._contents.ties, held, given)
+        given |= {name: frozen_copy(array) for name, array in tied.items()}
+        return Artifact(self._contents._replace(weights=held | given, ties=lasting))
 
     def with_sizes(self, /, **sizes: int) -> Artifact:
         """The same programs with every named size fixed, for a runtime that lacks dynamic ops."""
@@ -81,7 +86,7 @@ class Artifact:
             entries[name] = Entry(bytecode, replace(fixed, outputs=outputs, constraints=()))
         if unused:
             raise ArgumentError(f"there is no size {min(unused)}")
-        return Artifact(Contents(entries, self._contents.weights, self.target))
+        return Artifact(self._contents._replace(entries=entries, target=self.target))
 
     def mlir(self, *, weights: bool = False) -> str:
         """StableHLO text with source lines. Weights are trailing arguments, or else constants."""
@@ -98,7 +103,7 @@ class Artifact:
                 self._check_portable()
                 if suffix == ".hostler":
                     entries = {n: self._bundled(n, e) for n, e in self._contents.entries.items()}
-                    bundle.write(file, Contents(entries, self._contents.weights, self.target))
+                    bundle.write(file, self._contents._replace(entries=entries, target=self.target))
                 elif suffix == ".mlirbc":
                     file.write(mlir.serialize(self._module(True), self.target))
                 else:

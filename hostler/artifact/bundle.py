@@ -10,10 +10,10 @@ import json
 import os
 import struct
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-from hostler.artifact import mapped, safetensors, versions
+from hostler.artifact import mapped, safetensors, ties, versions
 from hostler.artifact.entries import check_signature
 from hostler.artifact.safetensors import HostArray
 from hostler.artifact.signature import (
@@ -24,6 +24,7 @@ from hostler.artifact.signature import (
     type_from_json,
     type_to_json,
 )
+from hostler.artifact.ties import Tie
 from hostler.compiler import mlir
 from hostler.errors import ArtifactError
 from hostler.ir.types import TensorType
@@ -44,6 +45,8 @@ class Contents(NamedTuple):
     weights: dict[str, Any]
     # None for text, which has no version.
     target: str | None
+    # None for a bundle that does not say which weights are tied.
+    ties: Sequence[Tie] | None = ()
 
 
 def write(file: BinaryIO, contents: Contents) -> None:
@@ -77,6 +80,7 @@ def write(file: BinaryIO, contents: Contents) -> None:
             "target": contents.target,
             "entry_points": entries,
             "weights": {n: type_to_json(TensorType(x.shape, x.dtype)) for n, x in weights.items()},
+            **({} if contents.ties is None else {"ties": ties.to_json(contents.ties)}),
             "sha256": checksums,
         }
         digest = add(MANIFEST, [json.dumps(manifest, indent=1).encode()])
@@ -154,10 +158,11 @@ class _Reader:
             _check_program(held["name"], bytecode, signature, types, target)
         if not entries:
             raise ArtifactError("its manifest lists no entry point")
+        tied = ties.from_json(manifest["ties"], types) if "ties" in manifest else None
         if mapped is not None and WEIGHT_SUMS in checksums:
             sums = self.checked(WEIGHT_SUMS, checksums[WEIGHT_SUMS])
-            return Contents(entries, self.stored_weights(mapped, types, sums), target)
-        return Contents(entries, self.weights(types, checksums[WEIGHTS], keep), target)
+            return Contents(entries, self.stored_weights(mapped, types, sums), target, tied)
+        return Contents(entries, self.weights(types, checksums[WEIGHTS], keep), target, tied)
 
     def stored_weights(
         self, file: BinaryIO, types: Mapping[str, TensorType], sums: bytes

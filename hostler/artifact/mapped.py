@@ -80,6 +80,9 @@ class Stored:
         self.shape: Any = type.shape
         self.dtype = type.dtype
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> HostArray:
+        return self.read([slice(0, size) for size in self.shape])
+
     def read(self, index: Sequence[slice]) -> HostArray:
         """A copy of a block. Each slice has a start and a stop, and there is one for each axis."""
         width = self.dtype.itemsize

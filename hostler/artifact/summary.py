@@ -21,12 +21,12 @@ def describe(source: PathLike | Artifact) -> dict[str, Any]:
     It needs no device, and holds one weight at a time. docs/cli.md lists the keys.
     """
     if isinstance(source, Artifact):
-        entries, arrays, target = source._contents
+        entries, arrays, target, _ = source._contents
         weights = {name: TensorType(x.shape, x.dtype) for name, x in arrays.items()}
         kind, size = "artifact", None
     else:
         read = artifact.read_contents(source, lambda _, x: TensorType(x.shape, x.dtype))
-        (entries, weights, target), size = read, os.path.getsize(source)
+        (entries, weights, target, _), size = read, os.path.getsize(source)
         kind = artifact.kind_of(source)
     programs = list(dict.fromkeys(entry.bytecode for entry in entries.values()))
     counts: collections.Counter[str] = collections.Counter()

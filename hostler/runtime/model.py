@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hostler.artifact import artifact
+from hostler.artifact import artifact, ties
 from hostler.artifact.artifact import Artifact, Weights
 from hostler.artifact.files import PathLike
 from hostler.artifact.mapped import Stored
@@ -190,7 +190,7 @@ def load(
         return Array(buffers.to_device(np.asarray(array), placed, share), placed)
 
     if mesh is not None:
-        entries, held, _ = (
+        entries, held, _, tied = (
             source._contents
             if isinstance(source, Artifact)
             else artifact.read_contents(source, lambda _, array: array, lazily=True)
@@ -201,12 +201,17 @@ def load(
             type, what = TensorType(x.shape, x.dtype), f"the weight {name!r}"
             arrays[name] = place(name, x, placement.on_mesh(splits.get(name, ()), mesh, type, what))
     elif isinstance(source, Artifact):
-        entries = source._contents.entries
-        arrays = {name: place(name, array) for name, array in source.weights.items()}
+        entries, held, _, tied = source._contents
+        arrays = {name: place(name, array) for name, array in held.items()}
     else:
-        entries, arrays, _ = artifact.read_contents(source, place)
+        entries, held, _, tied = artifact.read_contents(source, place)
+        arrays = held
     for name in sorted(replacements.keys() - arrays.keys(), key=str):
         artifact.check_replacement(name, replacements[name], arrays)
+    followers, tied = ties.follow(tied, held, replacements)
+    for name, x in followers.items():
+        arrays[name] = place(name, artifact.frozen_copy(x), arrays[name].sharding)
+    ties.remember(tied or (), {name: x._data for name, x in arrays.items()})
     donated: list[int | str] = []
     for given in (donate_argnums, donate_argnames):
         donated += [given] if isinstance(given, int | str) else given

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hostler.artifact import versions
+from hostler.artifact import ties, versions
 from hostler.artifact.artifact import Artifact, check_portable, check_weight_name, frozen_copy
 from hostler.artifact.bundle import Contents
 from hostler.artifact.portable import compile_graph
@@ -82,7 +82,16 @@ def export(
         bytecode = compile_graph(prepared, target, locations=True)
         check_portable(bytecode)
         entries[name] = Entry(bytecode, signature)
-    return Artifact(Contents(entries, weights, target))
+    sources = {name: _memory_of(capture) for capture, name in names.items()}
+    return Artifact(Contents(entries, weights, target, ties.find(sources, weights)))
+
+
+def _memory_of(capture: Any) -> Any:
+    """The device buffer that a capture holds, or the NumPy array that it is a snapshot of."""
+    if isinstance(capture.array, Array):
+        return capture.array._data
+    now = np.asarray(capture.source)
+    return now if (now.shape, now.itemsize) == (capture.shape, capture.dtype.itemsize) else None
 
 
 def _plans(function: Any, specs: tuple[Any, ...]) -> dict[str, tuple[Any, ...]]:
