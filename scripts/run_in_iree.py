@@ -7,6 +7,7 @@ It needs the dependency group `consumers`. IREE runs in child processes, since i
 """
 
 import collections
+import functools
 import importlib.util
 import re
 import subprocess
@@ -82,12 +83,16 @@ def _run(folder, signature, inputs):
     return [np.fromfile(path, type.dtype).reshape(type.shape) for path, type in outputs.items()]
 
 
-def outcome(case, **options):
-    """One of "agrees", "differs", "refused" and "crashed" for a case of the op table, and why."""
+def outcomes(case):
+    """For a case of the op table, a verdict and its cause by default and with `simple_ops`.
+
+    A verdict is "agrees", "differs", "refused" or "crashed".
+    """
     dtype = next(d for d in (hl.float32, hl.complex64, case.dtype) if d in case.dtypes)
     calls = [case.inputs(np.random.default_rng(seed), dtype) for seed in range(3)]
-    with tempfile.TemporaryDirectory() as folder:
-        hl.export(case.function, *calls[0], **options).save(path := Path(folder, "case.mlirbc"))
+
+    @functools.cache
+    def outcome(_):
         try:
             for results, inputs in zip(in_iree(path, *calls), calls, strict=True):
                 case.check(results, inputs)
@@ -95,20 +100,29 @@ def outcome(case, **options):
             return type(error).__name__.lower(), str(error)
         except AssertionError as error:
             return "differs", " ".join(str(error).split())[:300]
-    return "agrees", ""
+        return "agrees", ""
+
+    found = []
+    with tempfile.TemporaryDirectory() as folder:
+        for simple_ops in (False, True):
+            path = Path(folder, "case.mlirbc")
+            hl.export(case.function, *calls[0], simple_ops=simple_ops).save(path)
+            # Most cases give the same file both ways.
+            found.append(outcome(path.read_bytes()))
+    return found
 
 
 def report_table(names):
     from tests.table import CASES
 
-    for options in ({}, {"simple_ops": True}):
-        counts = collections.Counter()
-        for case in (case for case in CASES if case.name in names or not names):
-            verdict, cause = outcome(case, **options)
-            counts[verdict] += 1
+    counts = {"default": collections.Counter(), "simple_ops": collections.Counter()}
+    for case in (case for case in CASES if case.name in names or not names):
+        for mode, (verdict, cause) in zip(counts, outcomes(case), strict=True):
+            counts[mode][verdict] += 1
             if cause:
-                print(f"  {case.name}: {verdict}: {cause}", flush=True)
-        print(f"export({options}): {dict(counts)} of {counts.total()}", flush=True)
+                print(f"{case.name}, {mode}: {verdict}: {cause}", flush=True)
+    for mode, count in counts.items():
+        print(f"{mode}: {dict(count)} of {count.total()}")
 
 
 def compare(path, inputs):

@@ -61,6 +61,8 @@ def _apply(node, *xs):
             return structure.scatter(xs[0], xs[2:], xs[1], axes, combine)
         case ops.DotGeneral() as op:
             return _dot_general(op, *xs)
+        case ops.Bitcast(dtype):
+            return xs[0].view(dtype)
         case ops.ReduceSum(axes):
             return xs[0].sum(axes)
         case ops.ReduceProd(axes):
@@ -81,7 +83,7 @@ def _apply(node, *xs):
             return carry
         case ops.Scan() as op:
             return _scan(op, node.results, *op.split(xs))
-        case ops.Wrapper() as op:
+        case ops.Wrapper() | ops.Composite() as op:
             return interpret(op.body, *xs)
     return _ELEMENTWISE[node.op.name](*xs)
 

@@ -109,6 +109,9 @@ def compile_source(
     target: Annotated[str | None, typer.Option(help="The StableHLO version. 1.0.0.")] = None,
     bound: Bounds = None,
     size: Sizes = None,
+    simple_ops: Annotated[
+        bool, typer.Option("--simple-ops", help="Avoid the ops that runtimes such as IREE lack.")
+    ] = False,
 ) -> None:
     """Compile a program to a portable file."""
     if not sources.is_source(source):
@@ -116,7 +119,10 @@ def compile_source(
     if output.suffix.lower() not in (".hostler", ".mlirbc", ".mlir"):
         raise typer.BadParameter(f"the output is a .hostler, .mlirbc or .mlir file, not {output}")
     with _working(f"compiling {source}"):
-        artifact = sources.artifact(source, specs or (), sources.bounds_from(bound or ()), target)
+        options = {"target": target, "simple_ops": simple_ops}
+        artifact = sources.artifact(
+            source, specs or (), sources.bounds_from(bound or ()), **options
+        )
         if size:
             artifact = artifact.with_sizes(**sources.sizes_from(size))
     with _working(f"writing {output}"):

@@ -49,15 +49,14 @@ def _attribute(path: Path, dotted: str) -> Any:
 
 
 def artifact(
-    name: str, specs: Sequence[str] = (), bounds: Bounds | None = None, target: str | None = None
+    name: str, specs: Sequence[str] = (), bounds: Bounds | None = None, **given: Any
 ) -> hl.Artifact:
-    """The artifact that a source compiles to."""
-    held = program(name)
+    """The artifact that a source compiles to. Options of `export` that are unset are left out."""
+    held, options = program(name), {k: x for k, x in given.items() if x not in (None, False)}
     if isinstance(held, hl.Artifact):
-        if specs or bounds or target:
-            raise typer.BadParameter(f"{name} is exported already, so it takes no spec or target")
+        if specs or bounds or options:
+            raise typer.BadParameter(f"{name} is exported already, so it takes no spec or option")
         return held
-    options: dict[str, Any] = {} if target is None else {"target": target}
     return hl.export(held, *specs, bounds=bounds, **options)
 
 

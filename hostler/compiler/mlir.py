@@ -125,8 +125,9 @@ def refine_as_xla_does(module: Module) -> Module:
 
 def inline(call: Any, callee: Any) -> None:
     """Puts a copy of the callee's body in the place of a call."""
+    operands = list(call.operands)
     with ir.InsertionPoint(call):
-        results = _jax_mlir_ext.inlined_func_call(callee, list(call.operands), call.location)
+        results = _jax_mlir_ext.inlined_func_call(callee.operation, operands, call.location)
     for before, after in zip(call.results, results, strict=True):
         before.replace_all_uses_with(after)
     call.erase()

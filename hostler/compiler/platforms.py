@@ -49,7 +49,7 @@ def keep_branches_for(module: Module, platform: str) -> None:
     functions = modules.functions(module)
 
     def runs_here(block: Any) -> bool:
-        pending, seen = [op.operation for op in block.operations], set()
+        pending, seen = [op.operation for op in block.operations], set[str]()
         while pending:
             op = pending.pop()
             if modules.text_of(op, "call_target_name").startswith(others):

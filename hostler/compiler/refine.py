@@ -119,7 +119,7 @@ def _separate_calls(module: Module, main: Any) -> None:
             modules.set_text(copy, "sym_visibility", "private")
             separate(copy, [*chain, name])
             if op.name == "func.call":
-                mlir.inline(op, copy.operation)
+                mlir.inline(op, copy)
                 copy.erase()
             else:
                 op.attributes["decomposition"] = ir.FlatSymbolRefAttr.get(symbol)

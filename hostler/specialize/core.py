@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hostler.artifact.signature import Entry
 from hostler.compiler import mlir, mlir_types, modules, platforms
 from hostler.errors import ArgumentError
+from hostler.ir.ops import NATIVE_PREFIX
 from hostler.ir.types import TensorType
 from hostler.specialize import division, partition, tuning, workarounds
 from hostler.specialize.shardings import AbstractSharding
@@ -85,6 +86,7 @@ def specialize(
     # These load with the first program that may need them.
     from hostler.compiler.refine import fix_sizes_as_declared
     from hostler.specialize.kernels.swap import Swapper
+    from hostler.specialize.native import restore_native_ops
 
     with mlir.context():
         module, refused = mlir.deserialize(bytecode), dict(options.refused)
@@ -94,6 +96,8 @@ def specialize(
             sizes = signature.bind(input_types[: len(signature.inputs)])
             output_types = [type.substitute(sizes) for type in output_types]
             fix_sizes_as_declared(module, input_types, output_types)
+        if NATIVE_PREFIX.encode() in bytecode:
+            restore_native_ops(module, target)
         if partition.CONSTRAINT.encode() in bytecode:
             partition.apply_constraints(module, mesh)
         forbidden = 'kernels="portable"' if options.kernels == "portable" else None

@@ -42,6 +42,7 @@ def export(
     in_shardings: Any = None,
     out_shardings: Any = None,
     weight_shardings: Mapping[str, Any] | None = None,
+    simple_ops: bool = False,
 ) -> Artifact:
     """Compiles a function, or a graph, to a portable artifact for StableHLO version `target`.
 
@@ -54,6 +55,9 @@ def export(
     `in_shardings` and `out_shardings` are as for `jit`, in a dict by name for several entry points.
     `weight_shardings` maps names of weights to specs. An example array or a weight that is sharded
     brings its own. Only axis names are kept: `hl.load` chooses the mesh.
+
+    `simple_ops` is for a runtime such as IREE, which lacks Cholesky, triangular solves, most FFTs
+    and the gradient of an overlapping max-pool. It gets loops and matrix products in their place.
     """
     target = versions.as_target(target)
     plans = {
@@ -76,9 +80,9 @@ def export(
         own = tuple(names[x] for x in traced.captures)
         splits = tuple(item for item in weight_splits.items() if item[0] in own)
         signature = dataclasses.replace(signature, weights=own, weight_shardings=splits)
-        prepared = prepare(
-            traced.graph, not versions.is_newer(versions.FIRST_WITH_COMPOSITES, target)
-        )
+        has_composites = not versions.is_newer(versions.FIRST_WITH_COMPOSITES, target)
+        extra = ["simple-ops", "guard-ops"] if simple_ops else ["guard-ops"]
+        prepared = prepare(traced.graph, has_composites, extra=extra)
         bytecode = compile_graph(prepared, target, locations=True)
         check_portable(bytecode)
         entries[name] = Entry(bytecode, signature)

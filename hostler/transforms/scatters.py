@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from hostler.ir import dims, dtypes, ops
 from hostler.ir.dims import Shape, Size
+from hostler.ir.dtypes import DType
 from hostler.ir.emit import prims
 from hostler.ir.graph import Value
 
@@ -47,8 +49,10 @@ def only_last(points: Sequence[Value], sizes: Sequence[Size]) -> list[Value]:
     return [prims.select(is_last, points[0], -1), *points[1:]]
 
 
-def set_last_update(op: ops.Scatter, x: Value, updates: Value, *starts: Value) -> Value:
-    """A "set" scatter in which each element has one writer, the last, on any device."""
+def as_points(
+    op: ops.Scatter, x: Value, updates: Value, starts: Sequence[Value]
+) -> tuple[list[Value], Value]:
+    """The writes as `prims.put` takes them. The coordinates of a window that is dropped are -1."""
     sizes, outer = op.window_sizes(updates.shape, x.rank), starts[0].rank
     shape, dtype = (*starts[0].shape, *sizes), starts[0].dtype
 
@@ -60,7 +64,19 @@ def set_last_update(op: ops.Scatter, x: Value, updates: Value, *starts: Value) -
         prims.select(fit, per_element(start) + prims.iota(shape, outer + number, dtype), -1)
         for number, start in enumerate(starts)
     ]
-    points = only_last(points, [x.shape[axis] for axis in op.axes])
     rest = [outer + axis for axis in range(x.rank) if axis not in op.axes]
-    updates = prims.transpose(updates, [*range(outer), *(outer + a for a in op.axes), *rest])
+    return points, prims.transpose(updates, [*range(outer), *(outer + a for a in op.axes), *rest])
+
+
+def set_last_update(op: ops.Scatter, x: Value, updates: Value, *starts: Value) -> Value:
+    """A "set" scatter in which each element has one writer, the last, on any device."""
+    points, updates = as_points(op, x, updates, starts)
+    points = only_last(points, [x.shape[axis] for axis in op.axes])
     return prims.put(x, op.axes, points, updates, "set", unique=True)
+
+
+def identity(combine: str, dtype: DType) -> Any:
+    """The update that changes nothing, for any combiner but "set"."""
+    if combine in ("min", "max"):
+        return dtypes.full_range(dtype)[combine == "min"]
+    return 1 if combine == "mul" else -0.0 if dtype in dtypes.FLOAT else 0

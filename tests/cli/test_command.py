@@ -119,6 +119,13 @@ def test_compile_writes_the_version_asked_for(hostler):
     np.testing.assert_array_equal(hl.load("d.mlirbc")(X), 2 * X)
 
 
+def test_compile_can_avoid_the_ops_that_other_runtimes_lack(hostler):
+    Path("spectrum.py").write_text("import hostler as hl\ndef f(x): return hl.fft.rfft(x)")
+    for flag, has_fft in (("", True), ("--simple-ops", False)):
+        hostler(f"compile spectrum.py:f f32[6] -o s.mlirbc {flag}")
+        assert ("stablehlo.fft" in hl.describe("s.mlirbc")["ops"]) == has_fft
+
+
 def test_dump_shows_each_stage(hostler):
     assert hl.parse(hostler("dump double.hir --stage ir")) == hl.parse(Path("double.hir"))
     assert "y: f32[]" in hostler("dump net.py:forward f32[3] f32[] --stage ir")

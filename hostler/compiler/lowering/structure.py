@@ -165,8 +165,13 @@ def _scatter(
     op: Any = node.op
     x = _unmerged(node, x)
     vectors, outer = _index_vectors(scope, node, indices)
-    window_axes = list(range(outer, node.operands[1].rank))
-    numbers = stablehlo.ScatterDimensionNumbers.get(window_axes, [], [], [], list(op.axes), outer)
+    given = node.operands[1].type
+    # IREE takes a window of one element only as an axis that the updates lack.
+    absent = sorted(axis for axis in op.axes if given.shape[outer + axis] == 1)
+    squeezed = given.with_shape(ops.without_axes(given.shape, tuple(outer + a for a in absent)))
+    updates = scope.reshape(updates, squeezed) if absent else updates
+    window = list(range(outer, squeezed.rank))
+    numbers = stablehlo.ScatterDimensionNumbers.get(window, absent, [], [], list(op.axes), outer)
     scatter = stablehlo.ScatterOp(
         scope.result_types(node), [x], vectors, [updates], numbers, unique_indices=op.unique
     )

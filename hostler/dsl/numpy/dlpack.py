@@ -11,6 +11,7 @@ import numpy as np
 from hostler.dsl.numpy.creation import asarray
 from hostler.errors import DTypeError, ExchangeError, user_facing
 from hostler.ir import dtypes
+from hostler.ir.dims import Shape
 from hostler.ir.emit import prims
 from hostler.ir.graph import Value
 from hostler.ir.types import TensorType
@@ -87,7 +88,7 @@ def to_dlpack(
     return pjrt.to_dlpack(buffers.copy(x._data) if copy else x._data, None)
 
 
-def _describe(capsule: Any) -> tuple[TensorType, int, tuple[int, ...], bool]:
+def _describe(capsule: Any) -> tuple[TensorType, int, Shape, bool]:
     """An array's type, address and strides in elements, and if it is row-major with no gaps."""
     tensor = pjrt.read_dlpack(capsule)
     name = _KINDS.get(tensor.code, "").format(tensor.bits)
@@ -146,7 +147,9 @@ def _share(capsule: Any, type: TensorType, device: Device, stream: Any, **fields
 def _copy(capsule: Any, device: Device, stream: Any) -> Array:
     """Shares all the memory that the array spans as one aligned vector, and gathers from that."""
     type, address, strides, _ = _describe(capsule)
-    reaches = [(size - 1) * stride for size, stride in zip(type.shape, strides, strict=True)]
+    reaches: list[Any] = [
+        (size - 1) * stride for size, stride in zip(type.shape, strides, strict=True)
+    ]
     width = type.dtype.itemsize
     lowest = address + width * sum(min(reach, 0) for reach in reaches)
     base = lowest - lowest % _SAFE_ALIGNMENT
@@ -161,7 +164,7 @@ def _copy(capsule: Any, device: Device, stream: Any) -> Array:
 
 
 @operation("memory", "first")
-def _strided(memory: Array, first: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Value:
+def _strided(memory: Array, first: int, shape: Shape, strides: Shape) -> Value:
     index = prims.broadcast(to_value(first, dtypes.int64), shape, ())
     for axis, stride in enumerate(strides):
         index = index + prims.iota(shape, axis, dtypes.int64) * stride

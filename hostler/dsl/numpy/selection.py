@@ -13,7 +13,6 @@ from hostler.errors import IndexingError, ShapeError
 from hostler.ir import dims, dtypes, ops
 from hostler.ir.builder import emit, emit_all
 from hostler.ir.dims import Dim, Shape, Size
-from hostler.ir.dtypes import DType
 from hostler.ir.emit import prims
 from hostler.ir.graph import Value
 from hostler.runtime.array import Array
@@ -152,7 +151,7 @@ class Selection:
     def _scattered(self, update: Value, combine: str, unique: bool) -> Value:
         axes, starts = tuple(self._gather_starts), list(self._gather_starts.values())
         scatter, count = ops.Scatter(axes, combine, unique), len(self.indexed)
-        between = self.block if combine == "set" else _identity(combine, update.dtype)
+        between = self.block if combine == "set" else scatters.identity(combine, update.dtype)
         if combine == "set" and scatters.may_overlap(scatter, starts[0]):
             # Blocks overlap whole or not at all, so the indices alone say which is the last.
             sizes = [self.plan.shape[axis] for axis in self.indexed]
@@ -172,12 +171,6 @@ class Selection:
 
         taken = spread(prims.full(window.shape, True, dtypes.bool_))
         return prims.select(taken, spread(window), between)
-
-
-def _identity(combine: str, dtype: DType) -> Any:
-    if combine in ("min", "max"):
-        return dtypes.full_range(dtype)[combine == "min"]
-    return 1 if combine == "mul" else -0.0 if dtype in dtypes.FLOAT else 0
 
 
 def fitted(update: Value, shape: Shape) -> Value:

@@ -194,6 +194,8 @@ class CustomVjp(CustomDerivative):
 
 # Our kernels, or XLA's own passes, replace a composite of these namespaces by its name alone.
 RESERVED_PREFIXES = ("hostler.", "stablehlo.", "chlo.", "mhlo.", "sdy.", "xla.")
+# Before an op's name: XLA runs that op, and other runtimes run the composite's body.
+NATIVE_PREFIX = "hostler.native."
 
 
 @attributed

@@ -35,7 +35,7 @@ def _plain(attribute: Any) -> Any:
     return str(attribute)
 
 
-def _site(op: Any, target: Target) -> Site | None:
+def read_site(op: Any, target: Target) -> Site | None:
     try:
         operands, results = (
             tuple(mlir_types.read_type(x.type, "n") for x in values)
@@ -84,7 +84,7 @@ class Swapper:
         mlir.run_passes(self._module, ["symbol-dce"])
 
     def _swap(self, op: Any) -> bool:
-        site = _site(op, self._target)
+        site = read_site(op, self._target)
         if site is None:
             return False
         if is_effect(site):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hostler.ir import ops, symbolic
 from hostler.ir.builder import closed_graph, inline
@@ -27,12 +27,16 @@ def _held_body(op: ops.Composite, *operands: Value) -> list[Value]:
     return inline(symbolic.body_at(op, [x.type for x in operands]), operands)
 
 
+def body_of(build: Callable[..., list[Value]], operands: ops.Types) -> Graph:
+    """A composite's body, which has its own name for each symbolic size of the operands."""
+    names = symbolic.fresh_names(operands)
+    return closed_graph(build, [t.with_shape([names.get(s, s) for s in t.shape]) for t in operands])
+
+
 @functools.lru_cache(maxsize=256)
 def as_composite(op: ops.CompositeOp, operands: ops.Types) -> ops.Composite:
     """One of our ops with its body. Attributes are bools, numbers, strings or tuples of them."""
-    names = symbolic.fresh_names(operands)
-    types = [type.with_shape([names.get(s, s) for s in type.shape]) for type in operands]
-    body = closed_graph(functools.partial(decompose, op), types)
+    body = body_of(functools.partial(decompose, op), operands)
     options = tuple((name, held) for name, held in op.attributes.items() if held is not None)
     kind = ops.EffectComposite if op.effectful else ops.Composite
     return kind(f"hostler.{op.name}", op.version, options, body)
