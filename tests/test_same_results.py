@@ -66,6 +66,13 @@ def random_arguments(chance):
     return arrays | {"m": chance.choice(INTS), "n": chance.choice(INTS), "s": chance.choice(FLOATS)}
 
 
+def has_two_faults(code, names, error):
+    """A traced int is checked at the call, so a shape that is wrong too would be found first."""
+    ones = {name: 1 if type(x) is int else x for name, x in names.items()}
+    is_int = isinstance(error, hl.IntegerRangeError)
+    return is_int and isinstance(outcome(lambda: eval(code, ones)), tuple)
+
+
 def random_program(seed):
     """The source, its arguments, and its variables. Some programs end in a line that fails."""
     chance = random.Random(seed)
@@ -96,10 +103,11 @@ def random_program(seed):
     while len(lines) < 7:
         used.clear()
         code, name = re.sub(r"\b([XEIFS]|DTYPE)\b", fill, chance.choice(LINES)), f"v{len(lines)}"
+        names = {"hl": hl} | {n: v.value for n, v in known.items()} | arguments
         try:
-            value = eval(code, {"hl": hl} | {n: v.value for n, v in known.items()} | arguments)
-        except hl.Error:
-            if failure_is_wanted and len(lines) > 1:
+            value = eval(code, names)
+        except hl.Error as error:
+            if failure_is_wanted and len(lines) > 1 and not has_two_faults(code, names, error):
                 lines.append(f"{name} = {code}")
                 results += [] if "check" in code else [name]
                 break

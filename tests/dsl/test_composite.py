@@ -400,3 +400,28 @@ def test_a_traced_attribute_is_refused_and_a_static_one_is_not():
         hl.TraceError, match=r"positional argument of acme\.scaled_tanh holds a str"
     ):
         scaled_tanh("x")
+
+
+@pytest.mark.parametrize("suffix", ["hostler", "mlir", "mlirbc"])
+def test_bodies_with_no_operand_no_work_or_no_element(suffix, tmp_path):
+    ramp = hl.composite("acme.ramp")(lambda *, count: hl.arange(count))
+    same = hl.composite("acme.same")(lambda x, flag: (x, x, flag, 1.5))
+    nothing = hl.composite("acme.nothing")(lambda x: None)
+
+    def function(x):
+        return ramp(count=3), same(x, True), same(x[:0], False)[0], nothing(x)
+
+    artifact = hl.export(function, "f64[n]")
+    artifact.save(path := tmp_path / f"m.{suffix}")
+    for run in (function, hl.jit(function), hl.load(path), hl.load(artifact.with_sizes(n=6))):
+        found = hl.tree.map(lambda x: x.tolist(), run(X))
+        assert hl.tree.leaves(found) == [0, 1, 2, *X, *X, True, 1.5]
+    close(hl.grad(lambda x: function(x)[1][0].sum())(X), np.ones(6))
+
+
+def test_a_loaded_model_with_a_composite_can_be_the_body_of_another():
+    inner = hl.load(hl.export(scaled_tanh, "f64[n]"))
+    outer = hl.composite("acme.scaled_tanh")(lambda x: inner(x) + 1)
+    model = hl.load(hl.export(lambda x: outer(x.reshape(-1)), "f64[b,n]"))
+    close(model(X.reshape(2, 3)), 2 * np.tanh(X) + 1)
+    close(hl.vmap(outer)(X.reshape(2, 3)), 2 * np.tanh(X.reshape(2, 3)) + 1)
