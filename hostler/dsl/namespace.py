@@ -4,6 +4,7 @@
 from math import e, inf, nan, pi
 
 from hostler.dsl.numpy import info as _info
+from hostler.dsl.numpy import methods as _methods
 from hostler.dsl.numpy.creation import (
     arange,
     array,

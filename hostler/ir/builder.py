@@ -88,6 +88,9 @@ class Builder:
         # Set while a transform replays a node, so that what it adds keeps that node's line.
         self.location: Location | None = self.parent.location if self.parent else None
         self.notes: TraceNotes = self.parent.notes if self.parent else TraceNotes()
+        # The tree of the traced function's other arguments, and what undoes its assignments.
+        self.shared_arguments: Any = ()
+        self.on_exit: list[Callable[[], None]] = []
 
     def __enter__(self) -> Builder:
         state.builder = self
@@ -95,6 +98,8 @@ class Builder:
 
     def __exit__(self, *exception: object) -> None:
         state.builder = self._previous
+        while self.on_exit:
+            self.on_exit.pop()()
 
     @contextlib.contextmanager
     def at(self, location: Location | None) -> Iterator[None]:

@@ -19,7 +19,7 @@ from hostler.runtime import trees
 from hostler.runtime.array import Array
 from hostler.runtime.conversion import flatten_arrays
 from hostler.runtime.pjrt import TreeDef
-from hostler.tracing import tracer, values
+from hostler.tracing import assignment, tracer, values
 from hostler.tracing.eager import staged
 from hostler.tracing.program import as_function
 from hostler.transforms import derivatives, patterns
@@ -65,14 +65,15 @@ class _Problem:
                     "convert it with astype, write 2.0 for 2, or leave it out of argnums",
                 )
 
-        def apply(*arrays: Array) -> tuple[Any, Any]:
+        def apply(others: Any, *arrays: Array) -> tuple[Any, Any]:
             given = dict(zip(numbers, self.argument_tree.unflatten(arrays), strict=True))
-            result = function(*[given.get(n, x) for n, x in enumerate(args)], **kwargs)
+            result = function(*[given.get(n, x) for n, x in enumerate(others[0])], **others[1])
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise ShapeError(f"with has_aux, the function of {name} must return (output, aux)")
             return tuple(result) if has_aux else (result, None)
 
-        traced = tracer.trace(apply, [x.type for x in self.primals], names)
+        others = [None if n in numbers else x for n, x in enumerate(args)], kwargs
+        traced = assignment.trace_sharing(apply, others, [x.type for x in self.primals], names)
         self.graph = patterns.optimize(simplify(traced.graph), early=True)
         self.output_tree, self.aux_tree = traced.result_tree.children()
         self.operands = [*self.primals, *traced.captures]

@@ -76,9 +76,14 @@ def _branch(
             own = [
                 x if isinstance(x, WeakScalar) else Array(builder.adopt(x._data)) for x in arguments
             ]
-            result = branch(*structure.unflatten(own))
+            results, tree = flatten_arrays(
+                branch(*structure.unflatten(own)), f"the result of {name}"
+            )
+            # An array from outside that the branch has changed is about to be restored.
+            returned.append(
+                ([Array(x._data, x._placed) if type(x) is Array else x for x in results], tree)
+            )
         builders.append(builder)
-        returned.append(flatten_arrays(result, f"the result of {name}"))
     first_tree = returned[0][1]
     # A Python scalar from one branch takes the dtype that the others give it.
     columns = zip(*(results for results, tree in returned if tree == first_tree), strict=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -186,10 +185,11 @@ def to_traced(x: Any) -> Array:
 def float_of_sizes(op_name: str, left: Any, right: Any) -> WeakScalar:
     """Arithmetic on symbolic sizes and Python numbers, as Python would do it."""
     if op_name == "pow" and type(left) is int:
-        # It has no more room than the int32 that it usually becomes.
-        most = int(math.log(2**31 - 1, abs(left))) if abs(left) > 1 else right
-        power = emit(ops.RequireSize(0, right), prims.constant(right, dtypes.int64))
-        return WeakScalar(prims.power(left, emit(ops.RequireSize(right, most), power)))
+        base, exponent = (prims.constant(x, dtypes.int64) for x in (left, right))
+        power = WeakScalar(prims.power(base, emit(ops.RequireSize(0, right), exponent)))
+        current().notes.int_operators[power._data] = ("pow", [base, exponent])
+        note_int_use(power, dtypes.int64)
+        return power
     operands = (prims.constant(x, dtypes.float64) for x in (left, right))
     return WeakScalar(prims.binary(ops.OPS[op_name](), *operands))
 

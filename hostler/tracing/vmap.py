@@ -12,7 +12,7 @@ from hostler.ir.emit import prims, regions
 from hostler.ir.graph import Value
 from hostler.runtime import trees
 from hostler.runtime.array import Array
-from hostler.tracing import tracer, values
+from hostler.tracing import assignment, tracer, values
 from hostler.tracing.eager import staged
 from hostler.tracing.program import as_function
 from hostler.transforms.batching import Lanes
@@ -68,16 +68,16 @@ def vmap(
         mapped = {name: _lanes_first(x, axis, name) for x, axis, name in listed if axis is not None}
         lanes = Lanes(_lane_count(mapped, axis_size))
 
-        def one_lane(*arrays: Array) -> Any:
+        def one_lane(shared: list[Any], *arrays: Array) -> Any:
             own = iter(arrays)
-            pairs = zip(leaves, axes, strict=True)
+            pairs = zip(shared, axes, strict=True)
             positional, named = structure.unflatten(
                 [x if axis is None else next(own) for x, axis in pairs]
             )
             return fun(*positional, **named)
 
-        traced = tracer.trace(
-            one_lane, [regions.row_type(x) for x in mapped.values()], list(mapped)
+        traced = assignment.trace_sharing(
+            one_lane, leaves, [regions.row_type(x) for x in mapped.values()], list(mapped)
         )
         batched = [True] * len(mapped) + [False] * len(traced.captures)
         places = trees.spread_prefix(out_axes, traced.result_tree, "out_axes")

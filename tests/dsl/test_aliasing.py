@@ -1,5 +1,10 @@
 """Assignment changes one array: never an argument, a result or what a derivative has saved."""
 
+import operator
+import subprocess
+import sys
+import types
+
 import numpy as np
 import pytest
 
@@ -97,3 +102,127 @@ def test_an_argument_that_a_rule_would_not_get_is_refused():
         hl.custom_vjp(lambda x, *, scale=2.0: x * scale)(1.0, scale=5.0)
     with pytest.raises(hl.ArgumentError, match="defjvp"):
         hl.custom_jvp(lambda x, n: x * n, nondiff_argnums=1).defjvps(lambda t, y, x, n: t * n)
+
+
+def add_squares(total, x):
+    total += x * x
+
+
+def sum_of_squares(x, total):
+    add_squares(total, x)
+    return total.sum()
+
+
+# Each gives the value of `function(x, total)`, where it is not traced on `total`.
+AS_AN_ARGUMENT = {
+    "grad": lambda function, x, total: hl.value_and_grad(function)(x, total)[0],
+    "a keyword": lambda function, x, total: hl.value_and_grad(function)(x, total=total)[0],
+    "hessian": lambda function, x, total: hl.hessian(function)(x, total)[0, 0] * 2.5,
+    "vmap": lambda function, x, total: hl.vmap(function, (0, None))(x[None], total)[0],
+    "checkpoint": lambda function, x, total: hl.checkpoint(function)(x, total),
+    "cond": lambda function, x, total: hl.cond(True, function, function, x, total),
+}
+IN_A_CLOSURE = {
+    "grad": lambda function, x: hl.value_and_grad(function)(x)[0],
+    "jvp": lambda function, x: hl.jvp(function, (x,), (x,))[0],
+    "vmap": lambda function, x: hl.vmap(function)(x[None])[0],
+    "jit": lambda function, x: hl.jit(function)(x),
+    "checkpoint": lambda function, x: hl.jit(hl.checkpoint(function))(x),
+    "cond": lambda function, x: hl.cond(True, function, function, x),
+    "scan": lambda function, x: hl.scan(lambda _, row: (None, function(row)), None, x[None])[1][0],
+    "while_loop": lambda f, x: hl.while_loop(lambda y: y < 1, lambda _: f(x) + (x[0] - 1), 0.0),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("make", [hl.zeros, np.zeros])
+@pytest.mark.parametrize("name", AS_AN_ARGUMENT)
+def test_a_helper_changes_an_argument_that_is_not_transformed(name, make):
+    def run(x, total):
+        wrapped = AS_AN_ARGUMENT[name]
+        return hl.jit(wrapped, static_argnums=0)(sum_of_squares, x, total)
+
+    x, total = hl.asarray([1.0, 2.0]), make(2, "f4")
+    assert float(run(x, total)) == 5
+    if (name, make) != ("checkpoint", np.zeros):
+        assert float(AS_AN_ARGUMENT[name](sum_of_squares, x, total)) == 5
+    assert total.tolist() == [0, 0]
+
+
+def test_a_function_assigns_to_elements_of_an_argument_that_is_not_differentiated():
+    def loss(x, table):
+        table[0] = x * x
+        return table.sum()
+
+    table = hl.ones(2)
+    assert hl.value_and_grad(loss)(3.0, table) == (10, 6) and table.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("name", IN_A_CLOSURE)
+def test_a_change_to_an_array_from_outside_holds_within_the_function_and_warns(name):
+    def run(x, total):
+        return IN_A_CLOSURE[name](lambda x: sum_of_squares(x, total), x), total
+
+    for outer in (run, hl.jit(run)):
+        with pytest.warns(UserWarning, match="undone") as caught:
+            value, total = outer(hl.asarray([1.0, 2.0]), hl.zeros(2))
+        assert (float(value), total.tolist(), caught[0].filename) == (5, [0, 0], __file__)
+
+
+def test_a_branch_returns_the_array_that_it_changed():
+    total = hl.zeros(2)
+    with pytest.warns(UserWarning, match="undone"):
+        found = hl.cond(True, lambda: add_squares(total, 2) or total, lambda: total)
+    assert (found.tolist(), total.tolist()) == ([4, 4], [0, 0])
+
+
+def test_an_error_in_the_function_leaves_its_argument_whole():
+    total = hl.zeros(2)
+    with pytest.raises(ZeroDivisionError):
+        hl.grad(lambda x, total: sum_of_squares(x, total) + 1 / 0)(hl.ones(2), total)
+    assert total.tolist() == [0, 0]
+
+
+def test_a_numpy_array_that_cannot_take_the_change_warns():
+    with pytest.warns(UserWarning, match="does not change a NumPy array"):
+        sum_of_squares(hl.ones(2), np.zeros(2))
+
+
+@pytest.mark.parametrize(
+    "statement",
+    ["u[0][1] = 5", "u[0][1] += 5", "u.T[0] = 5", "u.reshape(-1)[0] = 5", "hl.ravel(u)[1:] = 5"],
+)
+def test_a_write_to_a_temporary_view_warns(statement):
+    for run in (lambda f: f, hl.jit):
+        with pytest.warns(UserWarning, match="temporary"):
+            run(lambda u: exec(statement, {"u": u, "hl": hl}))(hl.zeros((2, 2)))
+
+
+def test_the_first_assignment_of_a_process_warns_too():
+    code = "import hostler as hl; u = hl.zeros((2, 2)); hl.ravel(u)[0] = 5"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "temporary" in done.stderr
+
+
+@pytest.mark.filterwarnings("error")
+def test_ordinary_assignments_do_not_warn():
+    def program(x):
+        held = types.SimpleNamespace(field=x + 0, items=[x + 0], named={"a": x + 0})
+        held.field[0] = held.items[0][0] = held.named["a"][0] = 5
+        held.items[0][1] += 1
+        held.field += x
+        local, start = x[:], np.zeros(2)
+        local[1] = 3
+        operator.setitem(local, 0, 4)
+        start += start + x
+
+        def step(_, carry):
+            same = x.reshape(2)
+            same += 1
+            carry[0] += same[0]
+            return carry
+
+        return hl.fori_loop(0, 2, step, held.field + held.items[0] + local + start)
+
+    for run in (program, hl.jit(program)):
+        assert run(hl.ones(2)).tolist() == [20, 8]

@@ -92,7 +92,12 @@ def test_a_symbolic_size_as_a_key_warns(look_up):
 
 @pytest.mark.parametrize(
     ("dtype", "number", "largest"),
-    [("int8", lambda n: n, 127), ("int32", lambda n: n * n, 46340), ("int32", lambda n: 2**n, 30)],
+    [
+        ("int8", lambda n: n, 127),
+        ("int32", lambda n: n * n, 46340),
+        ("int32", lambda n: 2**n, 30),
+        ("float32", lambda n: 2**n, 62),
+    ],
 )
 def test_a_size_must_fit_the_integers_that_it_meets(dtype, number, largest):
     model = hl.load(hl.export(lambda x: hl.zeros((), dtype) + number(x.shape[0]), "f32[n]"))

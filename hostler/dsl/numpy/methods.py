@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from hostler.dsl.numpy import (
     creation,
     dlpack,
@@ -25,11 +27,11 @@ from hostler.dsl.numpy import (
 from hostler.dsl.numpy.arguments import check_choice, holds_kind, is_weak
 from hostler.errors import ArgumentError, DTypeError, ShapeError, TraceError, user_facing
 from hostler.ir import dtypes, promotion
-from hostler.ir.builder import Captured, current, state
+from hostler.ir.builder import current, state
 from hostler.runtime.array import Array, WeakScalar
 from hostler.runtime.conversion import is_array_like, result_kind
 from hostler.runtime.devices import DeviceLike
-from hostler.tracing import values
+from hostler.tracing import assignment, values
 
 Function = Callable[..., Any]
 
@@ -116,20 +118,23 @@ def _operator(function: Function, reflected: bool = False) -> Function:
     return method
 
 
-def _can_change(x: Array) -> bool:
-    """Whether x belongs to the function that is running. A trace must not leak into any other."""
-    if state.builder is None or x._placed is not None:
-        return state.builder is None
-    return type(x) is Array and (
-        x._data.owner is state.builder.mark or isinstance(x._data, Captured)
-    )
+def _reflected(function: Function) -> Function:
+    """NumPy leaves `numpy_array += x` to this method too, which can only make a new array."""
+    plain = _operator(function, reflected=True)
+
+    def method(self: Array, other: Any, /) -> Any:
+        if isinstance(other, np.ndarray) and other.ndim:
+            assignment.check_numpy_target(other, sys._getframe(1))
+        return plain(self, other)
+
+    return method
 
 
 def _in_place(function: Function) -> Function:
     plain = _operator(function)
 
     @user_facing
-    def method(self: Array, other: Any, /) -> Any:
+    def apply(self: Array, other: Any, has_other_names: bool) -> Any:
         result = plain(self, other)
         if result is NotImplemented or isinstance(self, WeakScalar):
             return result
@@ -144,23 +149,43 @@ def _in_place(function: Function) -> Function:
                 f"an operator in place cannot turn {self._type} into {result._type}",
                 "write `x = x + y`",
             )
-        if not _can_change(self):
-            return result
-        self._data, self._placed = result._data, result._placed
+        if not (assignment.is_own(self) or assignment.is_argument(self)):
+            if not has_other_names:
+                return result
+            assignment.warn(
+                f"this change to a {self._type} from outside a traced function, branch or loop "
+                "step is undone when that ends: pass it in and return it, or write `x = x + y`"
+            )
+        assignment.assign(self, result)
         return self
+
+    def method(self: Array, other: Any, /) -> Any:
+        has_other_names = sys.getrefcount(self) > assignment.ONE_NAME
+        return apply(self, other, has_other_names)
 
     return method
 
 
 @user_facing
-def _setitem(self: Array, key: Any, value: Any, /) -> None:
-    if not _can_change(self):
+def _assign_items(x: Array, key: Any, value: Any) -> None:
+    if not (assignment.is_own(x) or (type(x) is Array and assignment.is_argument(x))):
         raise TraceError(
-            f"a traced function cannot assign to a {self._type} from outside it",
+            f"a traced function cannot assign to a {x._type} from outside it",
             "make a changed copy with x.at[key].set(value), and return that",
         )
-    result = indexing.update(self, key, value, "set")
-    self._data, self._placed = result._data, result._placed
+    assignment.assign(x, indexing.update(x, key, value, "set"))
+
+
+def _setitem(self: Array, key: Any, value: Any, /) -> None:
+    # Since Python 3.14, the use of a local variable may add no reference.
+    if sys.getrefcount(self) <= assignment.NO_NAME and id(self) not in map(
+        id, sys._getframe(1).f_locals.values()
+    ):
+        assignment.warn(
+            "this assignment changes a temporary array, since a slice, a reshape or a transpose is "
+            "a copy and not a view: write `x[i, j] = v` in place of `x[i][j] = v`"
+        )
+    _assign_items(self, key, value)
 
 
 def _method(function: Function) -> Function:
@@ -202,7 +227,7 @@ def _namespace(self: Array, /, *, api_version: str | None = None) -> Any:
 MEMBERS: dict[str, Any] = {
     **{f"__{name}__": _unary_operator(f) for name, f in _UNARY.items()},
     **{f"__{name}__": _operator(f) for name, f in (_ARITHMETIC | _COMPARISONS).items()},
-    **{f"__r{name}__": _operator(f, reflected=True) for name, f in _ARITHMETIC.items()},
+    **{f"__r{name}__": _reflected(f) for name, f in _ARITHMETIC.items()},
     **{f"__i{name}__": _in_place(f) for name, f in _ARITHMETIC.items()},
     **{
         name: _method(getattr(module, name))
@@ -234,3 +259,7 @@ MEMBERS: dict[str, Any] = {
     "__dlpack__": dlpack.to_dlpack,
     "__dlpack_device__": dlpack.dlpack_device,
 }
+
+# A first use would hold one more reference to the array, and some of these count references.
+for _name in MEMBERS:
+    getattr(Array, _name)

@@ -157,7 +157,8 @@ def test_a_trace_changes_no_array_from_outside_it():
         return total
 
     argument = hl.ones(2)
-    assert hl.jit(accumulate)(argument).tolist() == argument.tolist() == [1, 1]
+    with pytest.warns(UserWarning, match="undone"):
+        assert hl.jit(accumulate)(argument).tolist() == argument.tolist() == [1, 1]
     assert outside.tolist() == [0, 0]
 
     def assign(x):
