@@ -7,6 +7,7 @@ later meet any jaxlib, so it does not ask for the version.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -47,6 +48,16 @@ def _has_products_or_many_axes(bytecode: bytes) -> bool:
         return any(getattr(type, "rank", 0) > 4 for type in types)
 
 
+def _orders_reads_of_a_large_array(bytecode: bytes) -> bool:
+    if b"optimization_barrier_v" not in bytecode or b"while_v" not in bytecode:
+        return False
+    with mlir.context():
+        module = mlir.deserialize(bytecode)
+        found = modules.operations(module)
+        pairs = [op for op in found if op.name.endswith("barrier") and len(op.operands) == 2]
+        return any(math.prod(op.operands[1].type.shape) > 2**12 for op in pairs)
+
+
 WORKAROUNDS = [
     Workaround(
         "YNNPACK's fused reductions are wrong past row 32,768 of a product, and crash on 7 axes",
@@ -64,14 +75,13 @@ WORKAROUNDS = [
     ),
     Workaround(
         "barriers are removed before fusion, which undoes that order",
-        "a program with a loop keeps its barriers",
+        "a program that orders such reads keeps its barriers",
         "test_a_loop_over_rows_never_copies_its_table",
         "cpu",
         fixed_in=(0, 11),
-        flags=(("xla_disable_hlo_passes", "cse_barrier_expander"),),
-        is_at_risk=lambda bytecode: (
-            b"optimization_barrier_v" in bytecode and b"while_v" in bytecode
-        ),
+        # XLA compiles a small loop as one kernel, and aborts on a barrier within that.
+        flags=(("xla_disable_hlo_passes", "cse_barrier_expander,small-while-loop-hoisting"),),
+        is_at_risk=_orders_reads_of_a_large_array,
     ),
     Workaround(
         "a dynamic slice of a dynamic slice is merged into one, which loses a clamp",

@@ -100,3 +100,16 @@ def test_blocks_of_steps_give_the_derivatives_of_single_steps(rows, rng):
         return hl.load(hl.export(function, f"f64[n,{WIDTH}]", x, bounds={"n": (1, None)}))(table, x)
 
     np.testing.assert_allclose(derivatives("while_loop"), derivatives("fori_loop"), rtol=1e-10)
+
+
+@pytest.mark.parametrize("rows", [2, 5000])
+def test_a_small_loop_may_hold_a_barrier_beside_a_loop_over_rows(rows):
+    def function(x, table):
+        def fill(i, held):
+            return held[0].at[i].set(1.0), held[1] + held[0][i + 1]
+
+        small = hl.fori_loop(0, 3, lambda _, x: hl.checkpoint(lambda x: x * x)(x), x)
+        return small.sum() + hl.fori_loop(0, rows - 1, fill, (table, table[0]))[1]
+
+    gradient = hl.jit(hl.value_and_grad(function))(np.float32([1, 2]), np.ones(rows, np.float32))
+    assert (gradient[0], gradient[1].tolist()) == (257 + rows, [8, 1024])
