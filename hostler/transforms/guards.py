@@ -79,6 +79,12 @@ def _as_signed(op: ops.Op, x: Value) -> Value:
     return prims.bitcast(emit(op, signed), x.dtype)
 
 
+@GUARDS.rule(ops.Reshape)
+def _reshape(op: ops.Reshape, x: Value) -> list[Value] | None:
+    """`scatters.only_last` gathers integers, for which XLA drops the maximum again."""
+    return _squeeze(op, [x]) if isinstance(x.op, ops.Gather) and x.dtype in dtypes.INDEX else None
+
+
 @GUARDS.rule(ops.Sort)
 def _sort(op: ops.Sort, *operands: Value) -> list[Value] | None:
     return emit_all(op, *map(_hidden_broadcast, operands)) if len(operands) == 2 else None
@@ -109,7 +115,16 @@ def _composite(op: ops.Op, body: Callable[..., Value], types: ops.Types) -> ops.
         for name, held in op.attributes.items()
     )
     graph = simplify(body_of(lambda *operands: [body(op, *operands)], types))
-    return ops.Composite(ops.NATIVE_PREFIX + op.name, 1, options, graph)
+    return ops.Composite(ops.NATIVE_PREFIX + op.name, 1, options, rewrite(graph, _squeeze))
+
+
+def _squeeze(op: ops.Op, operands: list[Value]) -> list[Value] | None:
+    """IREE cannot reshape to a symbolic size, but can take the maximum of one element."""
+    if isinstance(op, ops.Reshape) and not (x := operands[0]).type.is_static:
+        kept = ops.axes_within(op.shape, x.shape)
+        if kept is not None and x.dtype in dtypes.ORDERED:
+            return [prims.reduce_max(x, set(range(x.rank)) - set(kept))]
+    return None
 
 
 def _saturated(op: ops.Convert, x: Value) -> Value:
@@ -140,7 +155,8 @@ def _scatter_in_range(op: ops.Scatter, x: Value, updates: Value, *starts: Value)
         total = rows.shape[0]
         first = prims.reduce_min(prims.select(fit, prims.iota([total], 0, dtypes.int64), total))
         first = prims.minimum(first, total)
-        spare = [prims.take(prims.pad_axis(point, 0, 0, 1), [0], [first]) for point in points]
+        zero = prims.full([1], 0, points[0].dtype)
+        spare = [prims.take(prims.concat([point, zero], 0), [0], [first]) for point in points]
         unchanged = prims.take(prims.concat([rows, target[(0,) * count][None]], 0), [0], [first])
     else:
         spare = [prims.constant(0, point.dtype) for point in points]

@@ -199,10 +199,20 @@ def dense(x):
     [
         lambda: hl.export(hl.value_and_grad(recurrent), "f32[3,4]"),
         lambda: hl.export(lambda x: hl.tanh(x @ W + W[0]), "f32[batch,4]"),
+        lambda: hl.export(dense, "f32[batch,4]", bounds={"batch": (1, None)}),
+        lambda: hl.export(
+            lambda x: hl.asarray(W).at[(x.sum(1) * 4).astype(int)].set(x), "f32[n,4]"
+        ),
         # IREE has no dynamic_reshape.
-        lambda: hl.export(dense, "f32[batch,4]").with_sizes(batch=3),
+        lambda: hl.export(lambda x: dense(x).reshape(-1), "f32[batch,4]").with_sizes(batch=3),
     ],
-    ids=["gradient of a scan", "symbolic batch", "batch fixed later"],
+    ids=[
+        "gradient of a scan",
+        "symbolic batch",
+        "symbolic rows",
+        "symbolic writes",
+        "batch fixed later",
+    ],
 )
 def test_iree_gives_the_same_results_for_a_model(make, in_iree):
     ours = hl.tree.leaves(hl.load(artifact := make())(X))

@@ -61,7 +61,14 @@ def _bitcast(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
 
 @LOWERINGS.rule(ops.Reshape)
 def _reshape(scope: Scope, node: Node, x: MlirValue) -> MlirValue:
-    return scope.reshape(x, node.results[0].type)
+    result = node.results[0].type
+    kept = None if result.is_static else ops.axes_within(node.operands[0].shape, result.shape)
+    if kept is None:
+        return scope.reshape(x, result)
+    # More runtimes have this than a dynamic reshape, and XLA makes the same of both.
+    return stablehlo.dynamic_broadcast_in_dim(
+        scope.type(result), x, scope.shape(result.shape), kept
+    )
 
 
 @LOWERINGS.rule(ops.Transpose)
@@ -169,7 +176,11 @@ def _scatter(
     # IREE takes a window of one element only as an axis that the updates lack.
     absent = sorted(axis for axis in op.axes if given.shape[outer + axis] == 1)
     squeezed = given.with_shape(ops.without_axes(given.shape, tuple(outer + a for a in absent)))
-    updates = scope.reshape(updates, squeezed) if absent else updates
+    source = node.operands[1].node
+    if source and isinstance(source.op, ops.Reshape) and source.operands[0].type is squeezed:
+        updates = updates.owner.operands[0]
+    elif absent:
+        updates = scope.reshape(updates, squeezed)
     window = list(range(outer, squeezed.rank))
     numbers = stablehlo.ScatterDimensionNumbers.get(window, absent, [], [], list(op.axes), outer)
     scatter = stablehlo.ScatterOp(

@@ -231,3 +231,14 @@ class Barrier(Op):
 
     def result_types(self, *operands: TensorType) -> Types:
         return operands
+
+
+def axes_within(small: Shape, large: Shape) -> Axes | None:
+    """Where the axes of one shape are in another, if that only has more axes of size 1."""
+    kept: list[int] = []
+    for axis, size in enumerate(large):
+        if small[len(kept) : len(kept) + 1] == (size,):
+            kept.append(axis)
+        elif size != 1:
+            return None
+    return tuple(kept) if len(kept) == len(small) else None
