@@ -10,13 +10,12 @@ import contextlib
 import dis
 import functools
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
+from hostler.errors import warn
 from hostler.ir.builder import Captured, current, state
-from hostler.location import is_our_frame
 from hostler.runtime import trees
 from hostler.runtime.array import Array
 from hostler.runtime.conversion import Parameter
@@ -44,14 +43,6 @@ def _reference_counts() -> list[Any]:
 
 # The references that `__iadd__` sees to an array with one name, and `__setitem__` to one with none.
 ONE_NAME, NO_NAME = _reference_counts()
-
-
-def warn(message: str) -> None:
-    """A warning at the user's line."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and is_our_frame(frame):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
 
 
 def is_own(x: Array) -> bool:

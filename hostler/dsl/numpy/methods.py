@@ -25,7 +25,7 @@ from hostler.dsl.numpy import (
     taking,
 )
 from hostler.dsl.numpy.arguments import check_choice, holds_kind, is_weak
-from hostler.errors import ArgumentError, DTypeError, ShapeError, TraceError, user_facing
+from hostler.errors import ArgumentError, DTypeError, ShapeError, TraceError, user_facing, warn
 from hostler.ir import dtypes, promotion
 from hostler.ir.builder import current, state
 from hostler.runtime.array import Array, WeakScalar
@@ -152,7 +152,7 @@ def _in_place(function: Function) -> Function:
         if not (assignment.is_own(self) or assignment.is_argument(self)):
             if not has_other_names:
                 return result
-            assignment.warn(
+            warn(
                 f"this change to a {self._type} from outside a traced function, branch or loop "
                 "step is undone when that ends: pass it in and return it, or write `x = x + y`"
             )
@@ -181,7 +181,7 @@ def _setitem(self: Array, key: Any, value: Any, /) -> None:
     if sys.getrefcount(self) <= assignment.NO_NAME and id(self) not in map(
         id, sys._getframe(1).f_locals.values()
     ):
-        assignment.warn(
+        warn(
             "this assignment changes a temporary array, since a slice, a reshape or a transpose is "
             "a copy and not a view: write `x[i, j] = v` in place of `x[i][j] = v`"
         )

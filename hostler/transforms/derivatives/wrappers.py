@@ -9,6 +9,7 @@ from hostler.ir import ops
 from hostler.ir.builder import current, emit_all, inline
 from hostler.transforms.dependence import HAS_DERIVATIVE, Flags, flagged, unflagged
 from hostler.transforms.derivatives.forward import forward_graph
+from hostler.transforms.derivatives.linearity import check_linear
 from hostler.transforms.derivatives.reverse import inexact, linearize, split, transposed
 from hostler.transforms.derivatives.tables import (
     EQUIVALENTS,
@@ -89,6 +90,7 @@ def _custom_jvp_reverse(
     op: ops.CustomJvp, xs: Values, wanted: Flags, given: Flags
 ) -> tuple[Values, Pullback]:
     rule, ys = without_effects(_rule(op, wanted)), emit_all(op, *xs)
+    check_linear(rule, flagged(wanted, op.differentiable), flagged(given, inexact(ys)))
 
     def tangents(fixed: Values, ts: Tangents) -> Tangents:
         return unflagged(inline(rule, fixed + _own(op, ts, fixed))[len(ys) :], inexact(ys))
