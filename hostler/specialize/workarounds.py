@@ -174,6 +174,22 @@ WORKAROUNDS = [
         "dsl/random/continuous.py draws both gammas of a beta at once",
         "test_gamma_and_beta_fit",
     ),
+    Workaround(
+        "a rounding between two wider operations may be left out",
+        "dsl/optim.py compares a weight with its master copy by their bits",
+        "test_a_weight_that_changed_between_steps_replaces_its_master_copy",
+    ),
+    Workaround(
+        "loading an executable crashes when the process has no memory mapping left",
+        "runtime/executable_cache.py evicts before that",
+        "test_mappings_stay_flat_over_many_shapes",
+        "cpu",
+    ),
+    Workaround(
+        "a loop that runs in the caller's thread ignores Ctrl-C",
+        "runtime/interrupts.py runs it in another",
+        "test_ctrl_c_ends_the_wait_for_an_endless_loop",
+    ),
 ]
 
 

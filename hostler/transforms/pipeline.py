@@ -38,8 +38,8 @@ def prepare(
     Without `find_composites` it is for a target that has none. `extra` has the passes of
     `ON_REQUEST` to run. Nothing can be differentiated after this.
     """
-    skipped = {"inline-composites" if find_composites else "find-patterns"}
-    skipped |= set(ON_REQUEST) - {*extra, last}
+    skipped = {"inline-composites" if find_composites else "find-patterns", *ON_REQUEST}
+    skipped -= {*extra, last}
     for name, run in PASSES.items():
         if name not in skipped:
             graph = run(graph)

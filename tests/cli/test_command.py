@@ -139,7 +139,7 @@ def test_dump_stops_after_any_pass(hostler):
     texts = {name: hostler(f"dump layer.py:f f32[2,2] --after {name}") for name in PASSES}
     assert "dot_general(" in texts["inline-reserved"]
     assert 'linear(x, x, activation="relu")' in texts["find-patterns"]
-    assert '"hostler.linear"' in texts["expand"]
+    assert '"hostler.linear"' in texts["expand"] and "composite" not in texts["inline-composites"]
     assert "mul(" in texts["order-effects"] and "mul(" not in texts["simplify"]
     for text in texts.values():
         np.testing.assert_array_equal(hl.parse(text)(X[:, :2]), np.full((2, 2), 2))
