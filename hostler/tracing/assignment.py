@@ -34,15 +34,16 @@ class _Probe:
 
 
 def _reference_counts() -> list[Any]:
-    named: Any = _Probe()
+    counts: list[Any] = []
+    named = _Probe()
+    named[counts] = _Probe()[counts] = None
     named += None
-    counts = [named]
-    _Probe()[counts] = None
-    return counts
+    return [*counts, named]
 
 
-# The references that `__iadd__` sees to an array with one name, and `__setitem__` to one with none.
-ONE_NAME, NO_NAME = _reference_counts()
+# The references to an array that `__setitem__` sees if it has one name or none, and that `__iadd__`
+# sees if it has one. They depend on the version of Python.
+SET_WITH_ONE_NAME, SET_WITH_NO_NAME, UPDATED_WITH_ONE_NAME = _reference_counts()
 
 
 def is_own(x: Array) -> bool:
@@ -89,18 +90,33 @@ def check_numpy_target(x: Any, frame: FrameType) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _is_never_read(code: CodeType, offset: int) -> bool:
-    """Whether the operator at this offset updates a local variable that nothing else reads."""
-    uses = [
-        (step.offset, step.opname.startswith("STORE") and not place, name)
-        for step in dis.get_instructions(code)
-        if "_FAST" in step.opname
-        for place, name in enumerate(
-            step.argval if isinstance(step.argval, tuple) else [step.argval]
+    """Whether the `x += y` or `x[key] = v` at this offset is the only use of the local x."""
+
+    def start(step: dis.Instruction) -> Any:
+        return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+    def names(step: dis.Instruction) -> Sequence[Any]:
+        return step.argval if isinstance(step.argval, tuple) else [step.argval]
+
+    steps = list(dis.get_instructions(code))
+    write = max((step for step in steps if step.offset <= offset), key=lambda step: step.offset)
+    # Each step that computes the target starts where the statement does.
+    target = [step for step in steps if start(step) == start(write) and step.offset < write.offset]
+    loads = [step for step in steps if "LOAD_FAST" in step.opname]
+    if len(target) != 1 or target[0] not in loads:
+        return False
+    return sum(names(target[0])[0] in names(step) for step in loads) == 1
+
+
+def check_lasts(x: Array, frame: FrameType, may_have_no_name: bool) -> None:
+    """Warns if x, which has at most one name, is assigned to in that frame and then dropped."""
+    # Since Python 3.14, the use of a local variable may add no reference.
+    is_temporary = may_have_no_name and id(x) not in map(id, frame.f_locals.values())
+    if is_temporary or _is_never_read(frame.f_code, frame.f_lasti):
+        warn(
+            "this assignment is lost, since it changes a temporary array. A slice, a reshape or a "
+            "transpose is a copy and not a view: write `x[i, j] = v` in place of `x[i][j] = v`"
         )
-    ]
-    after = next(step.offset for step in dis.get_instructions(code) if step.offset > offset)
-    targets = [name for at, stores, name in uses if at == after and stores]
-    return [name for _, stores, name in uses if name in targets and not stores] == targets != []
 
 
 def trace_sharing(

@@ -49,6 +49,7 @@ def test_a_pullback_outlives_assignments_to_the_primal_and_the_output():
     y, pullback = hl.vjp(hl.exp, x)
     x[0] = 9
     y += 5
+    assert y[0] == 6
     np.testing.assert_allclose(pullback(hl.ones(2))[0], np.exp([0, 1]), rtol=1e-6)
 
 
@@ -196,6 +197,37 @@ def test_a_write_to_a_temporary_view_warns(statement):
     for run in (lambda f: f, hl.jit):
         with pytest.warns(UserWarning, match="temporary"):
             run(lambda u: exec(statement, {"u": u, "hl": hl}))(hl.zeros((2, 2)))
+
+
+def add_to_each_row(u):
+    for row in u:
+        row += 1
+
+
+def set_in_each_row(u):
+    for row in u:
+        row[0] = 1
+
+
+@pytest.mark.parametrize(
+    "write", [add_to_each_row, set_in_each_row, lambda u: add_squares(u[0], 1)]
+)
+def test_a_write_to_a_row_that_nothing_reads_warns(write):
+    with pytest.warns(UserWarning, match="temporary"):
+        write(hl.zeros((2, 2)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_write_to_an_array_that_its_holder_keeps_does_not_warn():
+    def through(holder, items):
+        holder.field[0] = 1
+        items[0][1] = 2
+
+    holder, rows = types.SimpleNamespace(field=hl.zeros(2)), [hl.zeros(2)]
+    add_to_each_row(rows)
+    set_in_each_row(rows)
+    through(holder, rows)
+    assert (holder.field.tolist(), rows[0].tolist()) == ([1, 0], [1, 2])
 
 
 def test_the_first_assignment_of_a_process_warns_too():

@@ -206,3 +206,10 @@ def test_bounds_beyond_the_dtype_are_cut_to_it(low, high, dtype):
         stats.chisquare(np.bincount((drawn / stop * 7 + 1e-9).astype(int), minlength=7)).pvalue
         > 1e-3
     )
+
+
+@pytest.mark.parametrize("weights", [None, np.full(300_000, 1e-30, "f4")], ids=["even", "weighted"])
+def test_a_long_shuffle_rises_as_often_as_it_falls(weights):
+    order = np.asarray(random.choice(random.key(0), 300_000, (300_000,), False, weights))
+    # The count of rises in a random permutation of n has the variance (n + 1) / 12.
+    assert abs((np.diff(order) > 0).sum() - 149_999.5) < 4 * np.sqrt(300_001 / 12)

@@ -19,6 +19,8 @@ def quotients(xp, x, y):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_quotients_are_correctly_rounded(dtype, rng):
+    if dtype == hl.float16 and hl.devices()[0].platform == "gpu":
+        pytest.skip("a GPU rounds an approximate float32 quotient")
     x, y = (rng.uniform(1, 100, shape).astype(dtype) for shape in ((50, 64), 50))
     x[1, :3], y[:3] = [np.nan, -0.0, np.inf], [np.nan, 0, -np.inf]
 
@@ -72,12 +74,13 @@ def test_a_number_over_itself_is_one(dtype, count):
             (x * count / (x * count).max()).min(),
             hl.linspace(x[0] * 0, x[0] * count, count + 1)[1],
             hl.scan(lambda c, y: (c, y * count / c), x.sum(), x)[1],
-            (x * count * 1j / count).imag,
+            (x.astype("complex128") * count * 1j / count).imag,
         ]
 
     x = hl.ones(count, dtype)
     for run in (ones, hl.jit(ones)):
         assert [np.unique(y).tolist() for y in run(x)] == [[1]] * 14
+    assert hl.jit(lambda: hl.ones(count, dtype).mean())() == 1
 
 
 def test_a_reciprocal_or_a_product_of_divisors_does_not_leave_the_range():

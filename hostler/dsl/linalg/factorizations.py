@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from hostler.dsl.numpy import formulas
 from hostler.errors import ArgumentError, ShapeError
 from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit, emit_all
@@ -47,7 +48,7 @@ def narrowed(x: Value, dtype: DType) -> Value:
 
 def _hermitian(a: Value) -> Value:
     # The sum of two large elements would overflow.
-    return a + (prims.adjoint(a) - a) * 0.5
+    return prims.select(formulas.isinf(a), a, a + (prims.adjoint(a) - a) * 0.5)
 
 
 def _from_triangle(x: Any, name: str, uplo: str) -> tuple[Value, DType]:

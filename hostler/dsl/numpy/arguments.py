@@ -94,7 +94,11 @@ def holds_kind(dtype: DType, x: Any) -> bool:
 def exact_dtype(*operands: Any) -> DType:
     """The operands' common dtype, or one of 64 bits where integers would be rounded to floats."""
     dtype = result_dtype(*operands)
-    return wide_enough(dtype, *operands) if dtype in dtypes.INEXACT else dtype
+    if dtype not in dtypes.INEXACT:
+        return dtype
+    if all(map(is_weak, operands)) and any(kind_of(x) is int for x in operands):
+        return promotion.settle(promotion.join(dtype, dtypes.float64))
+    return wide_enough(dtype, *operands)
 
 
 def wide_enough(dtype: DType, *operands: Any) -> DType:

@@ -160,7 +160,9 @@ def _in_place(function: Function) -> Function:
         return self
 
     def method(self: Array, other: Any, /) -> Any:
-        has_other_names = sys.getrefcount(self) > assignment.ONE_NAME
+        has_other_names = sys.getrefcount(self) > assignment.UPDATED_WITH_ONE_NAME
+        if not has_other_names and self.ndim:
+            assignment.check_lasts(self, sys._getframe(1), may_have_no_name=False)
         return apply(self, other, has_other_names)
 
     return method
@@ -177,14 +179,8 @@ def _assign_items(x: Array, key: Any, value: Any) -> None:
 
 
 def _setitem(self: Array, key: Any, value: Any, /) -> None:
-    # Since Python 3.14, the use of a local variable may add no reference.
-    if sys.getrefcount(self) <= assignment.NO_NAME and id(self) not in map(
-        id, sys._getframe(1).f_locals.values()
-    ):
-        warn(
-            "this assignment changes a temporary array, since a slice, a reshape or a transpose is "
-            "a copy and not a view: write `x[i, j] = v` in place of `x[i][j] = v`"
-        )
+    if (references := sys.getrefcount(self)) <= assignment.SET_WITH_ONE_NAME:
+        assignment.check_lasts(self, sys._getframe(1), references <= assignment.SET_WITH_NO_NAME)
     _assign_items(self, key, value)
 
 

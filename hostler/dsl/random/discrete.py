@@ -16,7 +16,7 @@ from hostler.errors import ArgumentError, DTypeError, ShapeError, user_facing
 from hostler.ir import constraints, dims, dtypes
 from hostler.ir.dims import Dim, Shape
 from hostler.ir.emit import prims, regions
-from hostler.ir.emit.ordering import sort_along
+from hostler.ir.emit.ordering import order_key, sort_by
 from hostler.ir.graph import Value
 from hostler.runtime.array import Array, ArrayLike
 from hostler.runtime.conversion import result_dtype
@@ -184,7 +184,9 @@ def _choice(
     if replace:
         return _pick(members, axis, _weighted_indices(as_key(key), weights, sizes))
     scores = prims.log(weights) + racing_gumbel(as_key(key), (total,), weights.dtype)
-    order = sort_along(scores, prims.iota([total], 0), 0, descending=True)
+    # Many scores tie in a long vector, and must not then keep their order.
+    keys = [~order_key(scores), words(as_key(key), (total,))[1]]
+    order = sort_by(keys, [prims.iota([total], 0)], 0)[-1]
     return _pick(members, axis, prims.reshape(order[:wanted], sizes))
 
 

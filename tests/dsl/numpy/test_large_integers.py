@@ -22,6 +22,7 @@ FUNCTIONS = {
     "comparisons": lambda xp, t: (
         t > 1700000002.5,
         t == np.float32(1.7e9),
+        xp.equal(1700000001, 1.7e9),
         xp.less_equal(1700000003.0, t),
         t != [1700000001.0, 0.0, 1700000061.0],
     ),
