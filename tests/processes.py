@@ -27,5 +27,5 @@ def finish(process, seconds=120):
 def run_python(code, **environment):
     """The lines that it prints. It must end well, and log nothing."""
     status, lines, logged = finish(start_python("-c", code, **environment))
-    assert (status, logged) == (0, "")
+    assert (status, logged) == (0, ""), logged
     return lines

@@ -37,7 +37,7 @@ def parse(arguments):
 
 def tasks_for(options):
     device, quick, wanted = options.device, options.quick, {"hostler", *options.peers}
-    names = options.only or [n for n, w in WORKLOADS.items() if quick or device in w.targets]
+    names = options.only or [n for n, w in WORKLOADS.items() if quick or device in w.devices]
     seconds = options.seconds or (0.02 if quick else 0.4 if device == "gpu" else 1.0)
     tasks = [
         {"name": name, "system": system, "device": device, "quick": quick, "seconds": seconds}
@@ -78,9 +78,9 @@ def main(arguments=None):
     rows = [
         results.Row(w, options.device, checked[n]) for n, w in WORKLOADS.items() if n in checked
     ]
-    print()
+    print(f"\n{'':16}{'fastest peer':>14}{'JAX':>14}")
     for row in rows:
-        print(f"{row.workload.name:16}{'; '.join(row.verdicts())}")
+        print(f"{row.workload.name:16}", *(ratio.rjust(13) for ratio in row.ratios()))
     print("geometric mean:", "; ".join(results.geometric_means(rows)) or "no peer ran")
     return int(any("failure" in row.best("hostler") for row in rows))
 

@@ -35,11 +35,16 @@ def table(rows, show, last=None):
         option = record["system"].partition("+")[2]
         return show(record) + (f" ({option})" if option else "")
 
-    head = ["Work", "Device", *COLUMNS.values(), *(["Their time over ours"] if last else [])]
+    head = [
+        "Work",
+        "Device",
+        *COLUMNS.values(),
+        *(["Fastest peer ÷ ours", "JAX ÷ ours"] if last else []),
+    ]
     lines = [head, ["---"] * len(head)]
     for row in rows:
         cells = [row.workload.title, row.device.upper(), *(cell(row, c) for c in COLUMNS)]
-        lines.append(cells + (["; ".join(last(row))] if last else []))
+        lines.append(cells + (last(row) if last else []))
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
@@ -57,7 +62,7 @@ def markdown(rows):
         if "failure" in record
     ]
     parts = [
-        table(rows, results.timing, results.Row.verdicts),
+        table(rows, results.timing, results.Row.ratios),
         f"Geometric means: {'; '.join(results.geometric_means(rows))}.",
         "Seconds to the first result, and peak memory:",
         table([row for row in rows if any(map(results.costs, row.records))], results.costs),

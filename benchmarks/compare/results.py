@@ -1,14 +1,14 @@
-"""Checks that the systems agree, and works out ratios against the targets."""
+"""Checks that the systems agree, and works out each peer's time over ours."""
 
 import statistics
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.compare.workload import Workload, columns_of
+from benchmarks.compare.workload import COLUMNS, Workload, columns_of
 
 Record = dict[str, Any]
-FLOOR = {"jax": 0.95}
+FASTEST = "jax-best|torch|torch-compiled"
 
 
 def difference(values: list[Any], expected: list[Any]) -> float:
@@ -37,19 +37,6 @@ def checked(workload: Workload, records: list[Record]) -> list[Record]:
     return results
 
 
-class Goal(NamedTuple):
-    columns: str
-    wanted: float
-    ratio: float | None
-
-    def __str__(self) -> str:
-        peers = self.columns.replace("|", " or ")
-        if self.ratio is None:
-            return f"{peers}: not measured"
-        missed = ", missed" if self.ratio < self.wanted else ""
-        return f"{self.ratio:.2f}× {peers} (target {self.wanted:g}{missed})"
-
-
 class Row(NamedTuple):
     """One workload's records on one device."""
 
@@ -69,24 +56,17 @@ class Row(NamedTuple):
             return None
         return theirs["median"] / ours["median"]
 
-    def goals(self) -> list[Goal]:
-        targets = self.workload.targets.get(self.device, FLOOR)
-        return [Goal(columns, wanted, self.ratio(columns)) for columns, wanted in targets.items()]
-
-    def verdicts(self) -> list[str]:
-        verdicts, ours = list(map(str, self.goals())), self.best("hostler") or {}
-        if (most := self.workload.compile_target) and ours.get("compile"):
-            missed = ", missed" if ours["compile"] > most else ""
-            verdicts.append(f"compiles in {ours['compile']:.2f} s (target {most:g}{missed})")
-        return verdicts
+    def ratios(self) -> list[str]:
+        """Against the fastest peer, and against JAX's default."""
+        return [f"{ratio:.2f}×" if (ratio := self.ratio(c)) else "" for c in (FASTEST, "jax")]
 
 
 def geometric_means(rows: list[Row]) -> list[str]:
     lines = []
-    for column in ("jax", "jax-best", "torch", "torch-compiled"):
-        if ratios := [ratio for row in rows if (ratio := row.ratio(column))]:
+    for column, peer in {FASTEST: "the fastest peer", **COLUMNS}.items():
+        if column != "hostler" and (ratios := [r for row in rows if (r := row.ratio(column))]):
             mean = statistics.geometric_mean(ratios)
-            lines.append(f"{mean:.2f}× {column} over {len(ratios)} of {len(rows)} rows")
+            lines.append(f"{mean:.2f}× {peer} ({len(ratios)} of {len(rows)} rows)")
     return lines
 
 

@@ -46,19 +46,17 @@ class Trial(NamedTuple):
 class Workload:
     """`make(kit, quick)` gives a `Program`, or a `Trial` if the workload times itself.
 
-    `targets` maps a device to goals. A goal is the columns whose best time counts, joined by "|",
-    and the least ratio of that time to ours. `options` holds the settings of each further system.
+    `options` holds the settings of each further system.
     """
 
     name: str
     title: str
     make: Callable[[Any, bool], Program | Trial]
-    targets: Mapping[str, Mapping[str, float]]
+    devices: tuple[str, ...]
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     libraries: tuple[str, ...] = ("hostler", "jax", "torch", "torch-compiled")
     precision: str = "f32"
     tolerance: float = 1e-3
-    compile_target: float | None = None
     compiles_slowly: bool = False
 
     def systems(self, device: str, quick: bool) -> list[str]:

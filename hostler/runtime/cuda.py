@@ -131,9 +131,11 @@ def register_solvers() -> None:
 def libraries() -> tuple[tuple[str, int], ...]:
     """The version of each of NVIDIA's libraries that can be loaded."""
     found = []
-    for name in ("cuda_driver", "cudnn", "cusolver"):
+    # cuSOLVER takes long to load, and is linked when it is called, so its build's version serves.
+    for query in ("cuda_driver_get", "cudnn_get", "cusolver_build"):
         with contextlib.suppress(ImportError, RuntimeError):
-            found.append((name, int(getattr(_plugin_module("_versions"), f"{name}_get_version")())))
+            version = getattr(_plugin_module("_versions"), f"{query}_version")()
+            found.append((query.rpartition("_")[0], int(version)))
     return tuple(library for library in found if library[1])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import queue
 import re
@@ -32,7 +33,13 @@ def in_another_thread(work: Callable[[], T]) -> T:
         threading.Thread(target=_serve, args=(_idle[0],), name="hostler", daemon=True).start()
     jobs, replies = _idle.pop(), queue.SimpleQueue[Any]()
     jobs.put((work, replies))
-    reply = replies.get()
+    try:
+        reply = replies.get()
+    except BaseException:
+        # CUDA aborts if it is torn down under a running loop. So once Python has ended, do no more.
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)
+        raise
     _idle.append(jobs)
     if isinstance(reply, Exception):
         raise reply

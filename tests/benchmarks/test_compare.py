@@ -41,6 +41,7 @@ def test_the_best_column_is_the_fastest_option_that_agrees():
     records = [*(record(*pair, [1.0]) for pair in times.items()), record("jax+b", 1, [2.0])]
     row = results.Row(WORKLOADS["elman"], "cpu", results.checked(WORKLOADS["elman"], records))
     assert (row.ratio("jax"), row.ratio("jax-best")) == (4, 3)
+    assert row.ratios() == ["3.00×", "4.00×"]
 
 
 def test_the_command_writes_what_the_report_reads(tmp_path):

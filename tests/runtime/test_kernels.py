@@ -7,6 +7,7 @@ import hostler as hl
 from hostler.artifact.portable import compile_graph
 from hostler.compiler import mlir, modules
 from hostler.ir.builder import emit_all
+from hostler.ir.emit import prims
 from hostler.runtime import launch
 from hostler.runtime.executable_cache import ExecutableCache
 from hostler.specialize import tuning
@@ -195,3 +196,18 @@ def test_a_kernel_that_fails_takes_only_itself_out(monkeypatch, build, broken):
         assert all(c.kernel is None and "not_installed" in c.reason for c in choices)
     else:
         assert [(choice.kernel, choice.count) for choice in choices] == [("XLA TopK", 3)]
+
+
+def test_a_guarded_kernel_gives_way_to_the_portable_form_at_run_time(monkeypatch):
+    def sevens(site, x):
+        return [prims.full(type.shape, 7, type.dtype) for type in site.results]
+
+    def guard(site):
+        return lambda x: prims.reduce_all(x > 0)
+
+    marked = Kernel("sevens", hl.devices()[0].platform, lambda site: None, sevens, guard)
+    monkeypatch.setitem(KERNELS, "hostler.top_k", [marked])
+    monkeypatch.setattr(launch, "EXECUTABLES", ExecutableCache())
+    largest = hl.jit(lambda x: hl.top_k(x, 2)[0])
+    assert largest(np.float32([1, 2, 3])).tolist() == [7, 7]
+    assert largest(np.float32([1, -2, 3])).tolist() == [3, 1]

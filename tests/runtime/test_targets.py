@@ -105,3 +105,32 @@ def test_a_mesh_of_cards_gets_shardings_and_no_vendor_kernel():
         text = mlir.to_text(mlir.deserialize(program.bytecode))
     marks = re.findall(r'mhlo.sharding = "(.*?)"', text)
     assert marks == ["{devices=[1,1,4,1,2]<=[2,4]T(1,0) last_tile_dim_replicate}"]
+
+
+@pytest.mark.parametrize(
+    ("mask", "is_guarded"), [("bool[2,1,1,70]", False), ("bool[1,1,64,70]", True)]
+)
+def test_only_a_mask_that_differs_between_queries_needs_a_guard(mask, is_guarded):
+    def gradient(q, k, mask):
+        return hl.grad(lambda q: hl.nn.attention(q, k, k, mask=mask, causal=True).sum())(q)
+
+    calls, program = given(H100, gradient, "bf16[2,64,4,64]", "bf16[2,70,2,64]", mask)
+    assert calls == ["__cudnn$fmhaScaleBiasSoftmax", "__cudnn$fmhaScaleBiasSoftmaxBackward"]
+    assert (b"if_v" in program.bytecode) == is_guarded
+
+
+@pytest.mark.parametrize("length", [2048, 2050, 16384])
+def test_a_mask_of_keys_is_expanded_for_a_block_of_queries_at_a_time(length):
+    def gradient(q, mask):
+        return hl.grad(lambda q: hl.nn.attention(q, q, q, mask=mask, causal=True).sum())(q)
+
+    _, program = given(H100, gradient, f"bf16[4,{length},2,64]", f"bool[4,1,1,{length}]")
+    with mlir.context():
+        text = mlir.to_text(mlir.deserialize(program.bytecode))
+    rows = re.findall(r"tensor<4x1x([0-9]+)x[0-9]{4,}xbf16>", text)
+    assert max(map(int, rows)) == (2048 if length == 2048 else 1024)
+
+
+def test_a_batch_beyond_a_cuda_grid_keeps_the_portable_form():
+    assert given(H100, attend, "bf16[65535,4,1,16]")[0] == [FLASH]
+    assert given(H100, attend, "bf16[65536,4,1,16]")[0] == []

@@ -76,19 +76,17 @@ def call_with_tree(kit, quick):
 
 _BOTH = ("hostler", "jax")
 LOWERING = Workload(
-    "lower", "Trace and lower the GPT-2 training step", lowering, {"cpu": {"jax": 3}}, {}, _BOTH
+    "lower", "Trace and lower the GPT-2 training step", lowering, ("cpu",), {}, _BOTH
 )
 WORKLOADS = [
     Workload(
         "start",
         "New process to first result",
         new_process,
-        {"gpu": {"jax": 2.5}, "cpu": {"jax": 2.5}},
+        ("gpu", "cpu"),
         libraries=_BOTH,
     ),
     LOWERING,
-    Workload("call", "Call with 2 arrays", call_with_two, {"cpu": {"jax": 1.0}}, {}, _BOTH),
-    Workload(
-        "call-tree", "Call with a tree of 200", call_with_tree, {"cpu": {"jax": 1}}, {}, _BOTH
-    ),
+    Workload("call", "Call with 2 arrays", call_with_two, ("cpu",), {}, _BOTH),
+    Workload("call-tree", "Call with a tree of 200", call_with_tree, ("cpu",), {}, _BOTH),
 ]

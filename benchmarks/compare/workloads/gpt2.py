@@ -160,7 +160,7 @@ WORKLOADS = [
         "gpt2-train",
         "GPT-2 small training step, bf16, 8×1024",
         training,
-        {"gpu": {"jax": 1.3, "jax-best": 1.0, "torch-compiled": 1.0}},
+        ("gpu",),
         {
             "jax+cudnn": {"cudnn": True},
             "jax+cudnn-cublaslt": {"cudnn": True, "xla": NO_TRITON_GEMM},
@@ -173,7 +173,7 @@ WORKLOADS = [
         "gpt2-decode",
         "GPT-2 small decoding, f32, batch 1, 128 tokens",
         decoding,
-        {"gpu": {"jax": 1.3, "torch": 3}},
+        ("gpu",),
         {"jax+command-buffers": {"xla": COMMAND_BUFFERS}},
         tolerance=0,
         compiles_slowly=True,
@@ -182,7 +182,7 @@ WORKLOADS = [
         "distilgpt2",
         "distilgpt2 inference, 128 tokens",
         inference,
-        {"cpu": {"jax": 1.0}},
+        ("cpu",),
         compiles_slowly=True,
     ),
 ]

@@ -40,7 +40,7 @@ WORKLOADS = [
             name,
             f"Causal attention, bf16, 4×4096×16×64, {'gradient' if gradient else 'forward'}",
             partial(attention, gradient=gradient),
-            {"gpu": {"jax": 10, "jax-best|torch|torch-compiled": 0.95}},
+            ("gpu",),
             {"jax+cudnn": {"cudnn": True}, "torch+cudnn": {"cudnn": True}},
             precision="bf16",
             tolerance=2e-2,
@@ -51,7 +51,7 @@ WORKLOADS = [
         "linear-gelu",
         "Matmul + bias + GELU, bf16, 65536×256×1024",
         linear_gelu,
-        {"gpu": {"jax": 1.5, "torch": 0.9}},
+        ("gpu",),
         {"jax+cublaslt": {"xla": NO_TRITON_GEMM}},
         precision="bf16",
         tolerance=2e-2,
@@ -61,14 +61,13 @@ WORKLOADS = [
             name,
             f"Cholesky, {title}",
             partial(cholesky, batch=batch, size=size),
-            {"gpu": {"jax": 0.95}, "cpu": {"jax": 0.95}},
+            ("gpu", "cpu"),
             libraries=_ONE_CALL,
-            compile_target=1.0,
         )
         for name, title, batch, size in (
             ("cholesky", "2048²", (), 2048),
             ("cholesky-batch", "1024×32²", (1024,), 32),
         )
     ),
-    Workload("sort", "Sort of 2²⁰ f32", sort, {"cpu": {"jax": 3}}, {}, _ONE_CALL, tolerance=0),
+    Workload("sort", "Sort of 2²⁰ f32", sort, ("cpu",), {}, _ONE_CALL, tolerance=0),
 ]

@@ -38,14 +38,14 @@ WORKLOADS = [
         "elman",
         "Elman RNN gradient, 64×512×512",
         elman,
-        {"gpu": {"jax": 3}, "cpu": {"jax": 1.3}},
+        ("gpu", "cpu"),
         {"jax+unroll": {"unroll": 16}},
     ),
     Workload(
         "while",
         "Data-dependent while, 1,000 steps",
         until_small,
-        {"gpu": {"jax": 3}},
+        ("gpu",),
         {"jax+command-buffers": {"xla": COMMAND_BUFFERS}},
     ),
 ]

@@ -97,11 +97,11 @@ def mlp(kit, quick):
     return Program(step, (layers, draw(batch, widths[0]), labels), start=lambda layers: layers)
 
 
-_NO_SLOWER = {"gpu": {"jax": 0.95}, "cpu": {"jax": 0.95}}
+_DEVICES = ("gpu", "cpu")
 WORKLOADS = [
-    Workload("stencil", "Heat stencil, 1024², 50 steps", stencil, _NO_SLOWER),
-    Workload("n-body", "N-body, 2048 bodies, 10 steps", n_body, _NO_SLOWER),
-    Workload("k-means", "K-means, 65536×32, 64 centres, 10 steps", k_means, _NO_SLOWER),
-    Workload("mcmc", "Metropolis, 4096 chains, 200 steps", metropolis, _NO_SLOWER, tolerance=3e-2),
-    Workload("mlp", "MLP training step, batch 512", mlp, _NO_SLOWER),
+    Workload("stencil", "Heat stencil, 1024², 50 steps", stencil, _DEVICES),
+    Workload("n-body", "N-body, 2048 bodies, 10 steps", n_body, _DEVICES),
+    Workload("k-means", "K-means, 65536×32, 64 centres, 10 steps", k_means, _DEVICES),
+    Workload("mcmc", "Metropolis, 4096 chains, 200 steps", metropolis, _DEVICES, tolerance=3e-2),
+    Workload("mlp", "MLP training step, batch 512", mlp, _DEVICES),
 ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from hostler.compiler import mlir_types
 from hostler.compiler.lowering.scope import LOWERINGS, Scope
 from hostler.compiler.mlir import MlirValue, stablehlo
@@ -34,8 +36,15 @@ def _refusal(site: Site) -> str | None:
     return "there is nothing to choose" if site.results[0].size == 0 else None
 
 
+def _has_no_nan(site: Site) -> Callable[[Value], Value] | None:
+    """The GPU's kernel compares floats, and so loses its order at a NaN."""
+    if site.operands[0].dtype != dtypes.float32:
+        return None
+    return lambda x: ~prims.reduce_any(prims.is_nan(x))
+
+
 @kernel("hostler.top_k", "XLA TopK", "cpu", _refusal)
-@kernel("hostler.top_k", "XLA TopK", "gpu", _refusal)
+@kernel("hostler.top_k", "XLA TopK", "gpu", _refusal, _has_no_nan)
 def _top_k(site: Site, x: Value) -> list[Value]:
     if x.dtype == dtypes.bfloat16:
         # By its bits, since converting would flush a subnormal to zero.
@@ -43,9 +52,11 @@ def _top_k(site: Site, x: Value) -> list[Value]:
     else:
         bits = prims.bitcast(prims.convert(x, dtypes.float32), dtypes.int32)
     magnitude = bits & (2**31 - 1)
-    bits = prims.select(
-        magnitude > _INFINITY, _QUIET_NAN, prims.select(prims.equal(magnitude, 0), 0, bits)
-    )
+    bits, nan = prims.select(prims.equal(magnitude, 0), 0, bits), _QUIET_NAN
+    if x.dtype != dtypes.float32:
+        # A narrow float leaves room to rank NaN as infinity, and infinity as the float below.
+        bits, nan = prims.minimum(bits, _INFINITY - 1), _INFINITY
+    bits = prims.select(magnitude > _INFINITY, nan, bits)
     rows = prims.reshape(
         prims.bitcast(bits, dtypes.float32), (x.type.size // x.shape[-1], x.shape[-1])
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from hostler.compiler import mlir, mlir_types, modules
 from hostler.compiler.lowering import lower
-from hostler.compiler.mlir import func, ir
+from hostler.compiler.mlir import func, ir, stablehlo
 from hostler.errors import Error
 from hostler.ir.builder import closed_graph
 from hostler.ir.graph import Value
@@ -19,7 +19,7 @@ from hostler.specialize.kernels import (
     selection,  # noqa: F401
 )
 from hostler.specialize.kernels.effects import call_host, is_effect
-from hostler.specialize.kernels.table import KERNELS, Choice, Site
+from hostler.specialize.kernels.table import KERNELS, Choice, Kernel, Site
 from hostler.specialize.target import Target
 
 _SITES = ("stablehlo.composite", "stablehlo.cholesky", "stablehlo.triangular_solve")
@@ -68,7 +68,7 @@ class Swapper:
         self._module, self._target = module, target
         self._forbidden, self._refused = forbidden, refused
         self._functions = modules.functions(module)
-        self._built: dict[str, str] = {}
+        self._built: dict[str, Any] = {}
 
     def run(self) -> None:
         """Goes down from `main`, so a decomposition is entered only if it is going to run."""
@@ -84,13 +84,14 @@ class Swapper:
         mlir.run_passes(self._module, ["symbol-dce"])
 
     def _swap(self, op: Any) -> bool:
+        """Returns whether the op is gone."""
         site = read_site(op, self._target)
         if site is None:
             return False
         if is_effect(site):
             self.effects += [] if repr(site) in self._built else [site]
-            self._call(op, repr(site), site, functools.partial(call_host, len(self.effects) - 1))
-            return True
+            build = functools.partial(call_host, len(self.effects) - 1, site)
+            return _replace(op, self._function(repr(site), build, site))
         refusals = []
         for kernel in KERNELS.get(site.name, ()):
             if kernel.platform != self._target.platform:
@@ -100,10 +101,7 @@ class Swapper:
             refusal = self._forbidden or outdated or kernel.refusal(site) or self._refused.get(key)
             try:
                 if not refusal:
-                    self._call(op, key, site, kernel.build)
-                    self.choices.append(Choice(site.name, site.operands, kernel.title))
-                    self.swapped[key] = None
-                    return True
+                    return self._use(kernel, key, op, site)
             except Error as error:
                 refusal = f"it cannot be built: {error.message}"
             refusals.append(f"{kernel.title}: {refusal}")
@@ -111,17 +109,43 @@ class Swapper:
         self.choices.append(Choice(site.name, site.operands, None, reason))
         return False
 
-    def _call(self, op: Any, key: str, site: Site, build: Callable[..., Sequence[Value]]) -> None:
+    def _use(self, kernel: Kernel, key: str, op: Any, site: Site) -> bool:
+        function = self._function(key, functools.partial(kernel.build, site), site)
+        guard = kernel.guard(site)
+        test = guard and self._function(f"the guard of {key}", lambda *xs: [guard(*xs)], site)
+        self.choices.append(Choice(site.name, site.operands, kernel.title))
+        self.swapped[key] = None
+        return _replace_if(op, function, test) if test else _replace(op, function)
+
+    def _function(self, key: str, build: Callable[..., Sequence[Value]], site: Site) -> Any:
+        """A function of the site's operands, in the module."""
         if key not in self._built:
-            graph = closed_graph(functools.partial(build, site), site.operands)
-            assert graph.output_types == site.results, (
-                f"{site.name} has other results than its kernel"
-            )
+            graph = closed_graph(build, site.operands)
             function = modules.link(self._module, lower(graph, locations=False), "kernel")
             modules.set_text(function, "sym_visibility", "private")
-            self._built[key] = modules.text_of(function, "sym_name")
-        with ir.InsertionPoint(op), op.location:
-            call = func.CallOp([y.type for y in op.results], self._built[key], list(op.operands))
-        for old, new in zip(op.results, call.results, strict=True):
+            self._built[key] = function
+        return self._built[key]
+
+
+def _replace(op: Any, function: Any) -> bool:
+    with ir.InsertionPoint(op), op.location:
+        call = func.CallOp(function, list(op.operands))
+    for old, new in zip(op.results, call.results, strict=True):
+        assert old.type == new.type, "a kernel has other results than its site"
+        old.replace_all_uses_with(new)
+    op.erase()
+    return True
+
+
+def _replace_if(op: Any, function: Any, test: Any) -> bool:
+    """The op stays, for the values that the kernel would get wrong."""
+    with ir.InsertionPoint(op), op.location:
+        holds = func.CallOp(test, list(op.operands)).result
+        choice = stablehlo.IfOp([y.type for y in op.results], holds)
+        for old, new in zip(op.results, choice.results, strict=True):
             old.replace_all_uses_with(new)
-        op.erase()
+        with ir.InsertionPoint(choice.true_branch.blocks.append()):
+            stablehlo.return_(func.CallOp(function, list(op.operands)).results)
+        with ir.InsertionPoint(choice.false_branch.blocks.append()):
+            op.move_before(stablehlo.ReturnOp(op.results))
+    return False

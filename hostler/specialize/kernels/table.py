@@ -34,16 +34,21 @@ class Site:
             return False
 
 
+Guard = Callable[[Site], Callable[..., Value] | None]
+
+
 class Kernel(NamedTuple):
     """`refusal` says why the kernel cannot serve a site, or gives None. `build` adds its graph.
 
-    A kernel gives what the portable form gives, at edge values too.
+    A kernel gives what the portable form gives, at edge values too. If it does so only for some
+    values, `guard(site)` gives a function of the operands that says at run time whether it does.
     """
 
     title: str
     platform: str
     refusal: Callable[[Site], str | None]
     build: Callable[..., Sequence[Value]]
+    guard: Guard = lambda site: None
     version: int = 1
 
 
@@ -52,12 +57,16 @@ KERNELS: dict[str, list[Kernel]] = {}
 
 
 def kernel(
-    name: str, title: str, platform: str, refusal: Callable[[Site], str | None]
+    name: str,
+    title: str,
+    platform: str,
+    refusal: Callable[[Site], str | None],
+    guard: Guard = lambda site: None,
 ) -> Callable[..., Any]:
     """Enters the decorated `build(site, *operands)` in the table."""
 
     def enter(build: Callable[..., Sequence[Value]]) -> Callable[..., Sequence[Value]]:
-        KERNELS.setdefault(name, []).append(Kernel(title, platform, refusal, build))
+        KERNELS.setdefault(name, []).append(Kernel(title, platform, refusal, build, guard))
         return build
 
     return enter
