@@ -123,6 +123,7 @@ def _platform_devices(platform: str) -> list[Device]:
         refuse_if_forked()
     with _starting:
         if platform not in _started:
+            pjrt.stop_recording_stacks()
             try:
                 _started[platform] = _list(platform, _CLIENTS[platform](**_settings[platform]))
             except DeviceError as error:

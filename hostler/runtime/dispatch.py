@@ -17,7 +17,7 @@ from hostler.runtime.conversion import Source, describe_argument
 from hostler.runtime.executable import Executable
 from hostler.runtime.executable_cache import EXECUTABLES
 from hostler.runtime.launch import DEBUG_NANS, Callee, Launcher
-from hostler.runtime.pjrt import RUN_ERRORS, record_stacks, results
+from hostler.runtime.pjrt import RUN_ERRORS, results
 
 if TYPE_CHECKING:
     from hostler.runtime.explain import Explanation
@@ -90,13 +90,10 @@ class Dispatcher:
             held += launcher.weights
         executable, start, unflatten = launcher.executable, launcher.start, launcher.unflatten
         executable.last_used = EXECUTABLES.clock
-        record_stacks(False)
         try:
             outputs = results(start(held), executable.handlers)
         except RUN_ERRORS as error:
             raise device_error("running the program", error) from None
-        finally:
-            record_stacks(True)
         index = 0
         for placed in launcher.results:
             y = _new(Array)

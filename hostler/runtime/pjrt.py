@@ -48,6 +48,15 @@ AttributeKey = _jax.pytree.GetAttrKey
 DictKey = _jax.pytree.DictKey
 
 
+def stop_recording_stacks() -> None:
+    """jaxlib walks Python's stack at each run, a tenth of a small call, for JAX's messages alone.
+
+    The switch is for the whole process, and for good: an array made while it was off would fail.
+    """
+    if "jax" not in sys.modules:
+        _jax.set_tracebacks_enabled(False)
+
+
 def cpu_client(count: int | None = None, **cluster: Any) -> Client:
     """With no `count` of devices, XLA's own flag decides."""
     return xla_client.make_cpu_client(num_devices=count, **cluster)
@@ -350,7 +359,4 @@ def starter(executable: LoadedExecutable) -> Callable[[Sequence[Buffer]], Any]:
     return executable.execute_sharded
 
 
-# jaxlib walks Python's stack for each run and each result, for JAX's profiler. That costs a tenth
-# of a small call. The switch is for the whole process, so whoever turns it off turns it on again.
-record_stacks: Callable[[bool], None] = _jax.set_tracebacks_enabled
 results: Callable[[Any, Sequence[Any]], list[Buffer]] = _jax.ExecuteResults.consume_with_handlers

@@ -141,3 +141,21 @@ def test_the_share_of_gpu_memory_is_nearly_all_or_as_set(gpu, setting, share):
     query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     mebibytes = int(subprocess.check_output(query).split()[0])
     assert int(limit) / 2**20 == pytest.approx(share * mebibytes, rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["", "import jax"])
+def test_jax_works_beside_hostler_and_keeps_its_source_lines_if_it_came_first(first):
+    if importlib.util.find_spec("jax") is None:
+        pytest.skip("no JAX")
+    printed = run_python(
+        f"""{first}
+import hostler as hl
+x = hl.ones(2) + 1
+import jax
+print(float(jax.grad(lambda y: y * y)(float(x[0]))), float((x * x).sum()))
+print(jax.make_jaxpr(lambda y: y * y)(1.0).eqns[0].source_info.traceback is not None)
+""",
+        XLA_PYTHON_CLIENT_PREALLOCATE="false",
+    )
+    assert printed == ["4.0 8.0", str(bool(first))]
