@@ -63,10 +63,9 @@ def _loses_nothing(x: Any, y: Any) -> bool:
 def _hide_operands(op: Any) -> None:
     """XLA cannot see through a choice. This one changes only quotients that are NaN anyway."""
     x, y = op.operands
-    if isinstance(x.type.element_type, ir.ComplexType):
-        both = stablehlo.add(x, y)
-    else:
-        both = stablehlo.maximum(x, y)
+    # A sum is quicker, but in some 8-bit floats it overflows to NaN.
+    is_tiny = getattr(x.type.element_type, "width", 32) <= 8
+    both = stablehlo.maximum(x, y) if is_tiny else stablehlo.add(x, y)
     is_nan = stablehlo.compare(both, both, stablehlo.ComparisonDirectionAttr.get("NE"))
     op.operands[1] = stablehlo.select(is_nan, both, y)
     if _maker(x) == "stablehlo.divide":

@@ -19,12 +19,12 @@ from hostler.dsl.numpy.arguments import (
     wide_enough,
 )
 from hostler.errors import DTypeError, user_facing
-from hostler.ir import dtypes, ops
+from hostler.ir import dtypes, ops, promotion
 from hostler.ir.builder import emit
 from hostler.ir.emit import prims
 from hostler.ir.graph import Value
 from hostler.runtime.array import Array, ArrayLike
-from hostler.runtime.conversion import result_dtype
+from hostler.runtime.conversion import kind_of, result_dtype
 from hostler.tracing.eager import operation
 from hostler.tracing.values import promote, to_size, to_value
 
@@ -34,6 +34,18 @@ Formula = ops.Op | Callable[..., Value]
 
 # Python ints up to this size are multiplied out, which is quicker and more exact than a power.
 _MAX_UNROLLED_EXPONENT = 8
+# The low bits of a large integer decide the float results of these, as in `t - 1.7e9`.
+_KEEP_LOW_BITS = {
+    "add",
+    "subtract",
+    "divide",
+    "floor_divide",
+    "remainder",
+    "fmod",
+    "sin",
+    "cos",
+    "tan",
+}
 
 
 def _named(function: Callable[..., Value], name: str, doc: str) -> Callable[..., Array]:
@@ -46,6 +58,10 @@ def _unary(name: str, formula: Formula, doc: str, inexact: bool = True) -> Unary
     apply = functools.partial(emit, formula) if isinstance(formula, ops.Op) else formula
 
     def function(x: ArrayLike, /) -> Value:
+        if _floats(x, x):
+            return apply(to_value(x))
+        if name in _KEEP_LOW_BITS:
+            return _in_enough_bits(apply, name, [x], inexact)
         return apply(*promote(x, inexact=inexact))
 
     return _named(function, name, doc)
@@ -55,43 +71,45 @@ def _binary(name: str, formula: Formula, doc: str, inexact: bool = False) -> Bin
     apply = functools.partial(emit, formula) if isinstance(formula, ops.Op) else formula
 
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Value:
-        return apply(*prims.broadcast_together(*promote(x1, x2, inexact=inexact), operation=name))
+        if floats := _floats(x1, x2):
+            return apply(*floats)
+        if name not in _KEEP_LOW_BITS:
+            given = promote(x1, x2, inexact=inexact)
+            return apply(*prims.broadcast_together(*given, operation=name))
+        return _in_enough_bits(apply, name, [x1, x2], inexact)
 
     return _named(function, name, doc)
 
 
-def _in_enough_bits(formula: Formula, name: str, operands: Sequence[Any], inexact: bool) -> Value:
-    """For a float result that the low bits of a large integer decide, as of `t - 1.7e9`."""
-    apply = functools.partial(emit, formula) if isinstance(formula, ops.Op) else formula
-    dtype = wide = result_dtype(*operands, *[0.0] * inexact)
-    if dtype in dtypes.INEXACT:
-        wide = wide_enough(dtype, *operands)
-    if wide is not dtype:
+def _floats(x1: Any, x2: Any) -> tuple[Value, Value] | None:
+    """The operands in the common case: traced floats, and more of that type or a Python number."""
+    if type(x1) is not Array or x1._placed or (own := x1._data.type).dtype not in dtypes.INEXACT:
+        return None
+    if type(x2) is float or type(x2) is int:
+        return x1._data, prims.broadcast_to(to_value(x2, own.dtype), own.shape)
+    is_alike = type(x2) is Array and not x2._placed and x2._data.type is own
+    return (x1._data, x2._data) if is_alike else None
+
+
+def _in_enough_bits(
+    apply: Callable[..., Value], name: str, operands: Sequence[Any], inexact: bool
+) -> Value:
+    kinds = list(map(kind_of, operands))
+    kind = functools.reduce(promotion.join, kinds)
+    dtype = wide = promotion.settle(promotion.to_inexact(kind) if inexact else kind)
+    if dtype in dtypes.INEXACT and not dtypes.INTEGER.isdisjoint(kinds):
         operands = [x if is_weak(x) else to_value(x) for x in operands]
         # In a quotient with floats, an integer's rounding is no worse than theirs.
-        if name == "divide" and any(x.dtype in dtypes.INEXACT for x in operands if not is_weak(x)):
-            wide = dtypes.accumulator(dtype)
+        is_relative = name == "divide" and not dtypes.INEXACT.isdisjoint(kinds)
+        wide = dtypes.accumulator(dtype) if is_relative else wide_enough(dtype, *operands)
     given = prims.broadcast_together(*[to_value(x, wide) for x in operands], operation=name)
     return prims.convert(apply(*given), dtype)
 
 
-def _periodic(name: str, op: ops.Op, doc: str) -> Unary:
-    def function(x: ArrayLike, /) -> Value:
-        return _in_enough_bits(op, name, [x], inexact=True)
-
-    return _named(function, name, doc)
-
-
-def _arithmetic(name: str, formula: Formula, doc: str, inexact: bool = False) -> Binary:
-    def function(x1: ArrayLike, x2: ArrayLike, /) -> Value:
-        return _in_enough_bits(formula, name, [x1, x2], inexact)
-
-    return _named(function, name, doc)
-
-
 def _comparison(name: str, op: ops.Op, doc: str) -> Binary:
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Value:
-        return emit(op, *prims.broadcast_together(*exactly(x1, x2), operation=name))
+        given = _floats(x1, x2) or prims.broadcast_together(*exactly(x1, x2), operation=name)
+        return emit(op, *given)
 
     return comparing(_named(function, name, doc))
 
@@ -146,9 +164,9 @@ log2 = _unary("log2", lambda x: formulas.logarithm(x, 2), "The logarithm to base
 log10 = _unary("log10", lambda x: formulas.logarithm(x, 10), "The logarithm to base 10.")
 sqrt = _unary("sqrt", ops.Sqrt(), "The principal square root.")
 rsqrt = _unary("rsqrt", ops.Rsqrt(), "`1 / sqrt(x)`.")
-sin = _periodic("sin", ops.Sin(), "The sine of radians.")
-cos = _periodic("cos", ops.Cos(), "The cosine of radians.")
-tan = _periodic("tan", ops.Tan(), "The tangent of radians.")
+sin = _unary("sin", ops.Sin(), "The sine of radians.")
+cos = _unary("cos", ops.Cos(), "The cosine of radians.")
+tan = _unary("tan", ops.Tan(), "The tangent of radians.")
 asin = _unary("asin", ops.Asin(), "The inverse sine, in radians.")
 acos = _unary("acos", ops.Acos(), "The inverse cosine, in radians.")
 atan = _unary("atan", ops.Atan(), "The inverse tangent, in radians.")
@@ -165,15 +183,13 @@ erf = _unary("erf", ops.Erf(), "The error function.")
 erfc = _unary("erfc", ops.Erfc(), "`1 - erf(x)`, exact for large x.")
 erfinv = _unary("erfinv", ops.ErfInv(), "The inverse of the error function.")
 
-add = _arithmetic("add", _or_on_bools(ops.Add(), ops.Or()), "`x1 + x2`.")
-subtract = _arithmetic("subtract", ops.Sub(), "`x1 - x2`.")
+add = _binary("add", _or_on_bools(ops.Add(), ops.Or()), "`x1 + x2`.")
+subtract = _binary("subtract", ops.Sub(), "`x1 - x2`.")
 multiply = _binary("multiply", _or_on_bools(ops.Mul(), ops.And()), "`x1 * x2`.")
-divide = _arithmetic("divide", ops.Div(), "`x1 / x2`. Integers give float32.", inexact=True)
-floor_divide = _arithmetic(
-    "floor_divide", formulas.floor_divide, "`x1 // x2`. An integer by 0 is 0."
-)
-remainder = _arithmetic("remainder", formulas.remainder, "`x1 % x2`, with the sign of x2.")
-fmod = _arithmetic("fmod", formulas.fmod, "The remainder with the sign of x1.")
+divide = _binary("divide", ops.Div(), "`x1 / x2`. Integers give float32.", inexact=True)
+floor_divide = _binary("floor_divide", formulas.floor_divide, "`x1 // x2`. An integer by 0 is 0.")
+remainder = _binary("remainder", formulas.remainder, "`x1 % x2`, with the sign of x2.")
+fmod = _binary("fmod", formulas.fmod, "The remainder with the sign of x1.")
 _power = _binary("pow", ops.Pow(), "`x1 ** x2`.")
 minimum = _binary("minimum", ops.Min(), "The smaller, or NaN if either is.")
 maximum = _binary("maximum", ops.Max(), "The larger, or NaN if either is.")
