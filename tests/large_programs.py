@@ -26,7 +26,6 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-MOST_ELEMENTS = 250_000
 MOST_PRODUCTS = 30_000_000
 DTYPES = ["float32"] * 9 + ["float64", "float64", "bfloat16", "float16", "int32", "int32", "int8"]
 KINDS = ["high rank", "tall", "medium"]
@@ -105,8 +104,9 @@ class _Writer:
     def __init__(self, seed):
         self.chance, self.rng = random.Random(seed), np.random.default_rng(seed)
         self.lines, self.inputs, self.made = [], [], []
-        # A workaround is left out of programs with no product and few axes, so those get a share.
-        self.is_plain = seed % 4 == 3
+        # Such programs take longer, so they are one in eight.
+        self.is_huge = seed % 8 == 7
+        self.most = 1_000_000 if self.is_huge else 250_000
 
     def _long(self):
         return self.chance.choice(
@@ -115,12 +115,12 @@ class _Writer:
 
     def _shape(self, kind):
         pick, one_of = self.chance.choices, self.chance.choice
+        if self.is_huge:
+            sizes = [*SMALL, *MEDIUM, 1025, 4097, self.chance.randrange(9000, 32768), self._long()]
+            shape = tuple(pick(sizes, k=self.chance.randint(2, 5)))
+            return shape if 250_000 < math.prod(shape) <= self.most else self._shape(kind)
         if kind == "high rank":
-            shape = (
-                pick(SMALL + MEDIUM, k=4)
-                if self.is_plain
-                else pick(SMALL, k=one_of([4, 5, 6, 7, 7, 7]))
-            )
+            shape = pick(SMALL, k=one_of([4, 5, 6, 7, 7, 7]))
         elif kind == "tall":
             shape = [self._long(), *pick(SMALL[1:8], k=one_of([0, 1, 1, 1, 1, 1, 2, 3]))]
         else:
@@ -131,14 +131,14 @@ class _Writer:
         return tuple(shape) if 3000 <= math.prod(shape) <= most else self._shape(kind)
 
     def _input(self, shape, dtype):
-        need(math.prod(shape) <= MOST_ELEMENTS)
+        need(math.prod(shape) <= self.most)
         value = self.rng.integers(-3, 4, shape, np.int8).astype(np.float64)
         self.inputs.append(Known(f"x{len(self.inputs)}", dtype, value, np.zeros(shape)))
         return self.inputs[-1]
 
     def _line(self, code, dtype, value, error):
         value = np.asarray(value, np.float64)
-        need(0 < value.size <= MOST_ELEMENTS and value.ndim <= (4 if self.is_plain else 7))
+        need(0 < value.size <= self.most and value.ndim <= 7)
         limit = {"float16": 6e4, "int8": 127}.get(dtype, 2**30)
         need((np.abs(value) + error).max() <= limit)
         # A bound as large as the values would check nothing.
@@ -293,7 +293,7 @@ class _Writer:
         return self._line(f"hl.top_k({x.name}, {k})[0]", x.dtype, value, error)
 
     def _bilinear(self, code, apply, x, y, terms):
-        need(x.dtype != "int8" and not self.is_plain)
+        need(x.dtype != "int8")
         value, size = apply(x.value, y.value), apply(np.abs(x.value), np.abs(y.value))
         exact, error = x.is_exact and y.is_exact, 0
         if not exact:
@@ -308,7 +308,7 @@ class _Writer:
         flip_x, flip_w, left = (self.chance.random() < odds for odds in (0.65, 0.5, 0.35))
         terms = x.shape[-1 if left != flip_x else -2]
         width = self.chance.choice(SMALL if self.chance.random() < 0.7 else MEDIUM)
-        need(x.value.size * width <= min(MOST_PRODUCTS, MOST_ELEMENTS * terms))
+        need(x.value.size * width <= min(MOST_PRODUCTS, self.most * terms))
         batch = x.shape[:-2] if self.chance.random() < 0.4 else ()
         w = self._input((*batch, *((terms, width) if left != flip_w else (width, terms))), x.dtype)
         form = " @ ".join(["{0}" + ".mT" * flip_x, "{1}" + ".mT" * flip_w][:: 1 if left else -1])
@@ -325,7 +325,7 @@ class _Writer:
         other = self.chance.sample([*shared, "z"], len(shared) + 1)
         kept = [label for label in own + "z" if label not in summed]
         sizes = dict(zip(own, x.shape, strict=True), z=self.chance.choice(SMALL))
-        need(math.prod(sizes[label] for label in kept) <= MOST_ELEMENTS)
+        need(math.prod(sizes[label] for label in kept) <= self.most)
         y = self._input(tuple(sizes[label] for label in other), x.dtype)
         form = f"{own},{''.join(other)}->{''.join(self.chance.sample(kept, len(kept)))}"
         code, terms = f'hl.einsum("{form}", {x.name}, {y.name})', math.prod(map(sizes.get, summed))
@@ -335,7 +335,7 @@ class _Writer:
         need(x.rank in (3, 4) and x.is_float and x.shape[1] <= 16)
         window = [self.chance.randint(1, min(size, 3)) for size in x.shape[2:]]
         w = self._input((self.chance.choice(SMALL), x.shape[1], *window), x.dtype)
-        need(x.value.size // x.shape[1] * w.shape[0] <= MOST_ELEMENTS)
+        need(x.value.size // x.shape[1] * w.shape[0] <= self.most)
 
         def apply(x, w):
             patches = np.lib.stride_tricks.sliding_window_view(x, window, range(2, x.ndim))

@@ -7,12 +7,9 @@ later meet any jaxlib, so it does not ask for the version.
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from hostler.compiler import mlir, modules
 from hostler.specialize.target import Target, Version
 
 _SINGLE_OPS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
@@ -35,38 +32,14 @@ class Workaround(NamedTuple):
         return self.platform in (None, target.platform) and not is_fixed
 
 
-def _has_products_or_many_axes(bytecode: bytes) -> bool:
-    """Other programs keep YNNPACK's reductions, which are up to 10 times as fast as XLA's own."""
-    # An artifact names each kind of op that it holds. XLA writes the last two with products.
-    if re.search(rb"(dot|dot_general|einsum|convolution|cholesky|triangular_solve)_v", bytecode):
-        return True
-    if b"reduce_" not in bytecode:
-        return False
-    with mlir.context():
-        module = mlir.deserialize(bytecode)
-        types = {x.type for op in modules.operations(module) for x in op.operands}
-        return any(getattr(type, "rank", 0) > 4 for type in types)
-
-
-def _orders_reads_of_a_large_array(bytecode: bytes) -> bool:
-    if b"optimization_barrier_v" not in bytecode or b"while_v" not in bytecode:
-        return False
-    with mlir.context():
-        module = mlir.deserialize(bytecode)
-        found = modules.operations(module)
-        pairs = [op for op in found if op.name.endswith("barrier") and len(op.operands) == 2]
-        return any(math.prod(op.operands[1].type.shape) > 2**12 for op in pairs)
-
-
 WORKAROUNDS = [
     Workaround(
-        "YNNPACK's fused reductions are wrong past row 32,768 of a product, and crash on 7 axes",
-        "where there is a product or a fifth axis, YNNPACK gets only products and convolutions",
+        "YNNPACK's fused reductions are wrong on many large shapes, and crash on 7 axes",
+        "YNNPACK gets only single products and convolutions, though its reductions are faster",
         "test_a_product_that_feeds_a_reduction",
         "cpu",
         fixed_in=(0, 11),
         flags=(("xla_cpu_experimental_ynn_fusion_type", _SINGLE_OPS),),
-        is_at_risk=_has_products_or_many_axes,
     ),
     Workaround(
         "a loop copies a whole array to write a row, if a read of that array may come later",
