@@ -7,9 +7,11 @@ later meet any jaxlib, so it does not ask for the version.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from hostler.compiler import mlir, modules
 from hostler.specialize.target import Target, Version
 
 _SINGLE_OPS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
@@ -30,6 +32,16 @@ class Workaround(NamedTuple):
     def applies_to(self, target: Target) -> bool:
         is_fixed = self.fixed_in is not None and target.jaxlib >= self.fixed_in
         return self.platform in (None, target.platform) and not is_fixed
+
+
+def _orders_reads_of_a_large_array(bytecode: bytes) -> bool:
+    if b"optimization_barrier_v" not in bytecode or b"while_v" not in bytecode:
+        return False
+    with mlir.context():
+        module = mlir.deserialize(bytecode)
+        found = modules.operations(module)
+        pairs = [op for op in found if op.name.endswith("barrier") and len(op.operands) == 2]
+        return any(math.prod(op.operands[1].type.shape) > 2**12 for op in pairs)
 
 
 WORKAROUNDS = [
