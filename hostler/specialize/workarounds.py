@@ -134,6 +134,29 @@ WORKAROUNDS = [
         "gpu",
     ),
     Workaround(
+        "TopK loses its order at a NaN",
+        "specialize/kernels/selection.py ranks NaN as a number, or guards the kernel",
+        "test_top_k_of_long_rows_with_nans_and_ties",
+        "gpu",
+    ),
+    Workaround(
+        "cuDNN's backward pass scores the missing keys of a tile as 0",
+        "specialize/kernels/attention.py pads the keys, or guards the kernel",
+        "test_very_low_and_very_high_scores",
+        "gpu",
+    ),
+    Workaround(
+        "cuDNN's attention takes a bias with no axis of queries, and gives wrong results",
+        "specialize/kernels/attention.py expands it, for a block of queries at a time",
+        "test_a_long_sequence_with_a_mask_of_keys_runs_in_blocks",
+        "gpu",
+    ),
+    Workaround(
+        "a program that runs in the caller's thread ignores Ctrl-C",
+        "runtime/interrupts.py starts a long loop from another thread",
+        "test_ctrl_c_ends_the_wait_for_an_endless_loop",
+    ),
+    Workaround(
         "a result of 2**36 elements or 512 GiB kills the compiler",
         "runtime/buffers.py refuses it",
         "test_a_huge_result_is_an_error_and_no_crash",
