@@ -12,7 +12,7 @@ from hostler.compiler import mlir, mlir_types, modules, platforms
 from hostler.errors import ArgumentError
 from hostler.ir.ops import NATIVE_PREFIX
 from hostler.ir.types import TensorType
-from hostler.specialize import division, partition, tuning, workarounds
+from hostler.specialize import division, in_place, partition, tuning, workarounds
 from hostler.specialize.shardings import AbstractSharding
 from hostler.specialize.target import Target
 
@@ -76,11 +76,12 @@ def specialize(
     has_sites = any(name in bytecode for name in _SITE_NAMES)
     tunes = target.platform == "gpu" and options.kernels == "auto" and tuning.may_gain(bytecode)
     branches = platforms.BY_PLATFORM.encode() in bytecode
-    divides = division.may_need(bytecode)
+    divides, has_rows = division.may_need(bytecode), in_place.may_need(bytecode)
     if not (symbolic or options.donated or has_sites or tunes or mesh or branches):
-        if divides:
+        if divides or has_rows:
             with mlir.context():
-                division.keep_exact(module := mlir.deserialize(bytecode), target.platform)
+                module = mlir.deserialize(bytecode)
+                _steer_xla(module, target, divides, has_rows)
                 bytecode = mlir.serialize(module, mlir.NEWEST_VERSION)
         return Specialized(bytecode, output_types, workarounds.flags_for(target, bytecode))
     # These load with the first program that may need them.
@@ -107,8 +108,7 @@ def specialize(
         swapper = Swapper(module, target, forbidden, refused)
         if has_sites:
             swapper.run()
-        if divides or swapper.swapped:
-            division.keep_exact(module, target.platform)
+        _steer_xla(module, target, divides or bool(swapper.swapped), has_rows)
         flags, notes = tuning.tune(module) if tunes and _TUNING not in refused else ({}, [])
         optional = [*swapper.swapped, *([_TUNING] if notes else [])]
         notes += [refused[_TUNING]] if _TUNING in refused else []
@@ -125,6 +125,13 @@ def specialize(
     return Specialized(
         bytecode, output_types, flags, swapper.choices, swapper.effects, notes, optional
     )
+
+
+def _steer_xla(module: mlir.Module, target: Target, divides: bool, has_rows: bool) -> None:
+    if divides:
+        division.keep_exact(module, target.platform)
+    if has_rows:
+        in_place.order_reads(module)
 
 
 def _alias_donated(

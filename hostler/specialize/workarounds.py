@@ -55,7 +55,7 @@ WORKAROUNDS = [
     ),
     Workaround(
         "a loop copies a whole array to write a row, if a read of that array may come later",
-        "transforms/in_place.py orders them with a barrier",
+        "specialize/in_place.py orders them with a barrier",
         "test_a_loop_over_rows_never_copies_its_table",
     ),
     Workaround(

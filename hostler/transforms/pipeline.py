@@ -10,7 +10,6 @@ from hostler.transforms import decompose, patterns
 from hostler.transforms.effects import order_effects
 from hostler.transforms.expand.rules import expand
 from hostler.transforms.guards import guard
-from hostler.transforms.in_place import order_reads
 from hostler.transforms.simple_ops import use_simple_ops
 from hostler.transforms.simplify import simplify
 
@@ -21,7 +20,6 @@ PASSES: dict[str, Callable[[Graph], Graph]] = {
     "inline-composites": decompose.inline_composites,
     "order-effects": order_effects,
     "simplify": simplify,
-    "order-reads": order_reads,
     "simple-ops": use_simple_ops,
     "guard-ops": guard,
 }

@@ -58,6 +58,7 @@ def copies_in_innermost_loops(hlo, shape):
 def test_a_loop_over_rows_never_copies_its_table(step, loop, rng):
     table, x = rng.normal(size=(101, WIDTH)), rng.uniform(0.1, 0.5, WIDTH)
     artifact = hl.export(hl.value_and_grad(loss_of(step, loop), (0, 1)), table, x)
+    assert "barrier" not in artifact.mlir()
     model = hl.load(artifact, device="cpu")
     assert copies_in_innermost_loops(model["main"].optimized_hlo(table, x), table.shape) == 0
     along = [rng.normal(size=a.shape) for a in (table, x)]

@@ -35,17 +35,7 @@ Formula = ops.Op | Callable[..., Value]
 # Python ints up to this size are multiplied out, which is quicker and more exact than a power.
 _MAX_UNROLLED_EXPONENT = 8
 # The low bits of a large integer decide the float results of these, as in `t - 1.7e9`.
-_KEEP_LOW_BITS = {
-    "add",
-    "subtract",
-    "divide",
-    "floor_divide",
-    "remainder",
-    "fmod",
-    "sin",
-    "cos",
-    "tan",
-}
+_KEEP_LOW_BITS = {"add", "subtract", "divide", "floor_divide", "remainder", "fmod"}
 
 
 def _named(function: Callable[..., Value], name: str, doc: str) -> Callable[..., Array]:
@@ -60,8 +50,6 @@ def _unary(name: str, formula: Formula, doc: str, inexact: bool = True) -> Unary
     def function(x: ArrayLike, /) -> Value:
         if _floats(x, x):
             return apply(to_value(x))
-        if name in _KEEP_LOW_BITS:
-            return _in_enough_bits(apply, name, [x], inexact)
         return apply(*promote(x, inexact=inexact))
 
     return _named(function, name, doc)
