@@ -27,7 +27,8 @@ def may_need(bytecode: bytes) -> bool:
 
 
 def order_reads(module: mlir.Module) -> None:
-    functions, writes = modules.functions(module), {}
+    functions = modules.functions(module)
+    writes: dict[Any, None] = {}
     pending = [op for op in modules.operations(module) if op.name == "stablehlo.while"]
     while pending:
         for op in modules.operations(pending.pop()):

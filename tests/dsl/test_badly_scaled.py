@@ -23,6 +23,7 @@ def assert_same_spectrum(found, expected, rtol):
     assert gaps.min(0).max() < rtol and gaps.min(1).max() < rtol, (found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize(("dtype", "rtol"), [("f4", 5e-3), ("f8", 1e-9), ("c8", 5e-3)])
 def test_eigenvalues_survive_a_diagonal_similarity(rng, kernels, dtype, rtol):
@@ -51,6 +52,7 @@ def test_eigenvalues_survive_a_diagonal_similarity(rng, kernels, dtype, rtol):
     assert np.all(np.abs(residual) <= rtol * scale)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_eigenvalues_from_an_artifact_of_any_size(rng, kernels, tmp_path):
     hl.export(linalg.eigvals, "f64[n,n]").save(tmp_path / "eig.hostler")

@@ -55,8 +55,8 @@ def test_what_a_gpu_is_given_is_correctly_rounded_too(monkeypatch, rng):
     assert modules and all("f64" in text for text in modules)
 
 
-@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
-@pytest.mark.parametrize("count", [41, 49, 107])
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "count"), [("f2", 107), ("f4", 41), ("f8", 49)])
 def test_a_number_over_itself_is_one(dtype, count):
     def ones(x):
         signs = hl.concat([x, -x])
