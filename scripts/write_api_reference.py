@@ -58,7 +58,7 @@ def public(module):
 
 
 def documented_members(cls):
-    members = {name: getattr(cls, name) for name in list(vars(cls)) if not name.startswith("_")}
+    members = {name: getattr(cls, name) for name in dir(cls) if not name.startswith("_")}
     kinds = (property, type(public))
     return {
         name: thing

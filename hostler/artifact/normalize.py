@@ -28,7 +28,7 @@ def to_portable(data: bytes) -> bytes:
 
 
 def _drop_hints(module: Module) -> None:
-    """Producers say where arrays lie, in what layout, and which are donated. Here callers do."""
+    """Producers say how arrays are sharded and laid out, and which are donated. Here callers do."""
     if "mhlo.num_partitions" in module.operation.attributes:
         del module.operation.attributes["mhlo.num_partitions"]
     for op in list(modules.operations(module)):

@@ -1,4 +1,4 @@
-"""Puts arrays on a mesh, and constrains how the values of a function lie on one."""
+"""Puts arrays on a mesh, and constrains the shardings of a function's values."""
 
 from __future__ import annotations
 

@@ -89,7 +89,7 @@ class Array:
 
     @property
     def device(self) -> Place | None:
-        """Where the array lies: a device, or its sharding on a mesh. A traced array gives None."""
+        """The array's device, or its sharding on a mesh. A traced array gives None."""
         return self._placed.device if self._placed else None
 
     sharding = device

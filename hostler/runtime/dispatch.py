@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 import threading
 from collections.abc import Hashable, Sequence
@@ -111,16 +110,14 @@ class Dispatcher:
     def _launcher(self, args: Args, kwargs: Kwargs) -> tuple[Launcher, list[Any]]:
         """Also gives the buffer, NumPy array or number of each leaf."""
         leaves, structure = self._flatten(args, kwargs)
-        sources: list[Any]
-        try:
-            sources, held = [x._placed for x in leaves], [x._data for x in leaves]
-        except AttributeError:
-            sources = [None]
-        if not all(sources):
-            if any(map(dataclasses.is_dataclass, set(map(type, leaves)))):
-                trees.flatten(leaves)
-                return self._launcher(args, kwargs)
-            sources, held = map(list, zip(*self._describe(args, kwargs, leaves), strict=True))
+        sources: list[Any] = [x._placed if type(x) is Array else None for x in leaves]
+        if all(sources):
+            held = [x._data for x in leaves]
+        elif trees.has_new_dataclass(leaves):
+            return self._launcher(args, kwargs)
+        else:
+            described = self._describe(args, kwargs, leaves)
+            sources, held = [source for source, _ in described], [x for _, x in described]
         key = (structure, *sources)
         if (launcher := self._launchers.get(key)) is None:
             with self._compiling:

@@ -105,7 +105,7 @@ def gloo(member: Any, address: str) -> Any:
 
 
 class SingleDevice(_jax.SingleDeviceSharding):  # type: ignore[misc]
-    """What jaxlib asks of a sharding, for an array that lies whole on one device."""
+    """What jaxlib asks of a sharding, for an array on one device."""
 
     memory_kind = None
 
@@ -114,7 +114,7 @@ class SingleDevice(_jax.SingleDeviceSharding):  # type: ignore[misc]
 
 
 class Tiled(_jax.GSPMDSharding):  # type: ignore[misc]
-    """What jaxlib asks of a sharding, for an array that lies on several devices."""
+    """What jaxlib asks of a sharding, for an array on several devices."""
 
     memory_kind = None
 

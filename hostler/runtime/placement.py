@@ -84,7 +84,7 @@ def choose_devices(
     found = next(iter(chosen), None) or devices.default_device()
     if requested and not isinstance(found, Mesh):
         raise DeviceError(
-            f"the sharding {requested[0]} names no mesh, and no argument lies on one",
+            f"the sharding {requested[0]} names no mesh, and no argument is on one",
             "give jit a mesh=, or use hl.NamedSharding(mesh, spec)",
         )
     return found, bool(chosen)

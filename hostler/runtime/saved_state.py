@@ -262,8 +262,8 @@ def load_checkpoint(path: PathLike, shardings: Any = None, *, like: Any = None) 
     """The tree that `save_checkpoint` saved, on any mesh. A process reads only its own blocks.
 
     `shardings` is as for `device_put`. `like` is a tree of the same arrays, such as the state that
-    training starts from. The result then has its classes and its Python numbers' types, and lies as
-    it does where `shardings` says nothing. Otherwise such an array goes to the default device.
+    training starts from. The result then has its classes and its Python numbers' types, and its
+    shardings where `shardings` says nothing. Otherwise such an array goes to the default device.
     """
     folder, failed = _folder(path), None
     while True:

@@ -112,7 +112,7 @@ def make_mesh(
 
 
 class NamedSharding:
-    """How an array lies on a mesh: each device holds one block, and may share it with others."""
+    """How an array is split over a mesh: each device holds one shard, which may be replicated."""
 
     __module__ = "hostler"
     _interned: dict[Any, NamedSharding] = {}
@@ -160,7 +160,7 @@ class NamedSharding:
 
     @functools.lru_cache(maxsize=4096)  # noqa: B019
     def _blocks(self, shape: tuple[int, ...]) -> dict[Device, tuple[Index, int]]:
-        """For each device: where its block lies in the array, and which copy of that it is."""
+        """For each device: where its shard is in the array, and which replica of that it is."""
         sizes = self.shard_shape(shape)
         return {
             device: (
@@ -224,7 +224,7 @@ def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
 
 
-# Where an array lies, and where a program runs.
+# Where an array is, and where a program runs.
 Place = Device | NamedSharding
 DeviceOrMesh = Device | Mesh
 PlaceLike = DeviceLike | NamedSharding | Mesh

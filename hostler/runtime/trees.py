@@ -22,6 +22,7 @@ IsLeaf = Callable[[Any], bool] | None
 _registry = pjrt.TreeRegistry()
 _registering = threading.Lock()
 _known_types: set[type] = set()
+_leaf_types: set[type] = set()
 
 
 def fingerprint(x: Any, depth: int = 0) -> Hashable:
@@ -116,7 +117,17 @@ def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], TreeDef]:
             for cls in set(map(type, leaves)) - _known_types:
                 if dataclasses.is_dataclass(cls):
                     _register_dataclass(cls)
+                else:
+                    _leaf_types.add(cls)
                 _known_types.add(cls)
+
+
+def has_new_dataclass(quick_leaves: list[Any]) -> bool:
+    """Whether `flatten_quickly` took a dataclass for a leaf. If so, it does not from now on."""
+    if _leaf_types.issuperset(map(type, quick_leaves)):
+        return False
+    flatten(quick_leaves)
+    return not _leaf_types.issuperset(map(type, quick_leaves))
 
 
 def paths(structure: TreeDef) -> list[str]:

@@ -99,14 +99,13 @@ class _Operation(Dispatcher):
 
     def __init__(self, function: Callable[..., Any], operands: dict[str, bool]) -> None:
         super().__init__()
-        self._function, self._operands = function, operands
+        self._function, self._operands, code = function, operands, function.__code__
+        self._positional = dict(enumerate(code.co_varnames[: code.co_argcount]))
+        others = code.co_varnames[code.co_argcount + code.co_kwonlyargcount :]
+        self._variadic = others[0] if code.co_flags & inspect.CO_VARARGS else ""
 
     def _name(self, slot: int | str) -> str:
-        code = self._function.__code__
-        if isinstance(slot, str) or slot < code.co_argcount:
-            return slot if isinstance(slot, str) else code.co_varnames[slot]
-        is_variadic = code.co_flags & inspect.CO_VARARGS
-        return code.co_varnames[code.co_argcount + code.co_kwonlyargcount] if is_variadic else ""
+        return slot if isinstance(slot, str) else self._positional.get(slot, self._variadic)
 
     def _split(self, args: Args, kwargs: Kwargs) -> tuple[list[Any], list[Any], list[Any]]:
         """The operands' positions or names, the operands, and keys for the other arguments."""

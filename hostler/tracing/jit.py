@@ -207,9 +207,9 @@ def jit(  # type: ignore[misc]
     memory to a result of the same type, and must not be used again. `kernels="portable"` runs
     the program exactly as another StableHLO runtime would get it.
 
-    It runs on a mesh if an argument lies on one, a sharding names one, or `mesh` is given.
+    It runs on a mesh if an argument is on one, a sharding names one, or `mesh` is given.
     `in_shardings`, for the positional arguments that are not static, and `out_shardings` are tree
-    prefixes of `PartitionSpec` or `NamedSharding`. None takes an argument as it lies, and leaves a
+    prefixes of `PartitionSpec` or `NamedSharding`. None keeps an argument's sharding, and leaves a
     result to the partitioner.
 
     Called within another traced function, it becomes a named function that is lowered once, and

@@ -323,7 +323,7 @@ def check_bad_input_is_named():
         r"array at \['w'\] f32\[6,8\]": lambda: hl.device_put({"w": A[:6]}, on("data")),
         r"splits axis 1, and it is f32\[8\]": lambda: hl.device_put(A[0], on(None, "data")),
         "names no mesh": lambda: hl.device_put(A, P("data")),
-        "no argument lies on one": lambda: hl.jit(hl.sin, in_shardings=P("data"))(A),
+        "no argument is on one": lambda: hl.jit(hl.sin, in_shardings=P("data"))(A),
         "does not fit the tree": lambda: hl.jit(hl.sin, in_shardings=(P(), P()))(x),
         "not a str": lambda: hl.jit(hl.sin, out_shardings="data")(x),
         "of the result": lambda: hl.jit(lambda x: x[:6], out_shardings=P("data"))(x),

@@ -9,14 +9,3 @@ from hostler.compiler.lowering import (
     windows,
 )
 from hostler.compiler.lowering.scope import LOWERINGS, lower
-
-__all__ = [
-    "LOWERINGS",
-    "arithmetic",
-    "control",
-    "corrections",
-    "fourier",
-    "lower",
-    "structure",
-    "windows",
-]

@@ -1,4 +1,4 @@
-"""Ops that say how a value lies on a mesh of devices. They change no value."""
+"""Ops that say how a value is sharded over a mesh of devices. They change no value."""
 
 from __future__ import annotations
 

@@ -2,15 +2,3 @@
 
 from hostler.transforms.batching import control, effects, nn, rules, sharding, windows
 from hostler.transforms.batching.core import BATCHING, Lanes, at_each_position
-
-__all__ = [
-    "BATCHING",
-    "Lanes",
-    "at_each_position",
-    "control",
-    "effects",
-    "nn",
-    "rules",
-    "sharding",
-    "windows",
-]

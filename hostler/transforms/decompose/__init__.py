@@ -7,15 +7,3 @@ from hostler.transforms.decompose.core import (
     inline_composites,
     inline_reserved,
 )
-
-__all__ = [
-    "DECOMPOSITIONS",
-    "as_composite",
-    "attention",
-    "eig",
-    "factorizations",
-    "inline_composites",
-    "inline_reserved",
-    "linear",
-    "selection",
-]

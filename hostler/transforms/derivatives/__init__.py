@@ -18,20 +18,3 @@ from hostler.transforms.derivatives import (
 )
 from hostler.transforms.derivatives.forward import push_forward
 from hostler.transforms.derivatives.reverse import linearize, split
-
-__all__ = [
-    "arrays",
-    "branches",
-    "elementwise",
-    "factorizations",
-    "linear",
-    "linearize",
-    "nn",
-    "nonlinear",
-    "push_forward",
-    "scan",
-    "split",
-    "while_loop",
-    "windows",
-    "wrappers",
-]

@@ -5,5 +5,3 @@ A pattern never leaves work to be done twice.
 
 from hostler.transforms.patterns import attention, linear, sorting
 from hostler.transforms.patterns.core import PATTERNS, optimize
-
-__all__ = ["PATTERNS", "attention", "linear", "optimize", "sorting"]
