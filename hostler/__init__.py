@@ -3,6 +3,7 @@
 # mypy: implicit-reexport
 import importlib as _importlib
 import os as _os
+import threading as _threading
 import typing as _typing
 
 from hostler import errors as _errors
@@ -88,8 +89,11 @@ else:
         for name in names.split()
     }
 
+    # Threads that import at once, from different starts, would meet each other's half-run modules.
+    _loading = _threading.RLock()
+
     def _load(module):
-        with _gc_pause.importing():
+        with _loading, _gc_pause.importing():
             return _importlib.import_module(f"hostler.{module}")
 
     def _array_library():
@@ -106,7 +110,7 @@ else:
             library = [name for name in _array_library() if not name.startswith("_")]
             return [*errors, *_NAMESPACES, *_HOMES, *library]
         elif not name.startswith("_") or name.startswith("__array_"):
-            globals().update(_array_library())
+            globals().update(_array_library() | globals())
         if name not in globals():
             raise AttributeError(f"module 'hostler' has no attribute {name!r}")
         return globals()[name]

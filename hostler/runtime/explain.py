@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from dataclasses import dataclass
 
+from hostler.runtime import hlo
 from hostler.runtime.collectives import Collective, collectives_in
 from hostler.runtime.executable import Executable
 
-_COMPUTATION = re.compile(r"^(?:ENTRY )?%?([\w.\-]+) .*\{$")
-_INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%?[\w.\-]+ = .*?\s([a-z][a-z\-]*)\(")
-_FUSED = re.compile(r" fusion\(.*calls=%?([\w.\-]+)")
 _BOOKKEEPING = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast"}
 
 
@@ -77,21 +74,15 @@ def in_units(count: int) -> str:
     return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
-def _count_fusions(hlo: str) -> tuple[int, int]:
-    sizes: Counter[str] = Counter()
-    fused, computation = [], ""
-    for line in hlo.splitlines():
-        if opening := _COMPUTATION.match(line):
-            computation = opening[1]
-        elif instruction := _INSTRUCTION.match(line):
-            sizes[computation] += instruction[1] not in _BOOKKEEPING
-            fused += _FUSED.findall(line)
-    return len(fused), sum(sizes[name] for name in fused)
+def _count_fusions(text: str) -> tuple[int, int]:
+    bodies = hlo.computations(text)
+    fused = [bodies[i.callees[0]] for body in bodies.values() for i in body if i.opcode == "fusion"]
+    return len(fused), sum(i.opcode not in _BOOKKEEPING for body in fused for i in body)
 
 
 def explain(executable: Executable) -> Explanation:
     loaded, device = executable.loaded, executable.device
-    hlo, memory = loaded.get_hlo_text(), loaded.get_compiled_memory_stats()
+    text, memory = loaded.get_hlo_text(), loaded.get_compiled_memory_stats()
     kernels = tuple(
         KernelChoice(
             choice.site, tuple(map(str, choice.operands)), count, choice.kernel, choice.reason
@@ -102,10 +93,10 @@ def explain(executable: Executable) -> Explanation:
         f"{device} ({device.kind})",
         kernels,
         tuple(executable.tuning),
-        *_count_fusions(hlo),
+        *_count_fusions(text),
         max(int(loaded.cost_analysis().get("flops", 0)), 0),
         memory.argument_size_in_bytes,
         memory.output_size_in_bytes,
         memory.temp_size_in_bytes,
-        collectives_in(hlo),
+        collectives_in(text),
     )

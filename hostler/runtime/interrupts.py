@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import queue
-import re
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+from hostler.runtime import hlo
 
 T = TypeVar("T")
 _Jobs = queue.SimpleQueue[tuple[Callable[[], Any], queue.SimpleQueue[Any]]]
@@ -18,10 +18,13 @@ _MANY_STEPS = 10**7
 _idle: list[_Jobs] = []
 
 
-def may_run_long(hlo: str) -> bool:
+def may_run_long(text: str) -> bool:
     """Whether XLA's program has a loop whose steps depend on the data, or are very many."""
-    counts = re.findall(r'"known_trip_count":\{"n":"(\d+)"', hlo)
-    return hlo.count(" while(") > len(counts) or math.prod(map(int, counts)) > _MANY_STEPS
+    return " while(" in text and any(
+        instruction.steps is None or runs * instruction.steps > _MANY_STEPS
+        for instruction, runs in hlo.executed(text)
+        if instruction.opcode == "while"
+    )
 
 
 def in_another_thread(work: Callable[[], T]) -> T:

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import operator
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -62,7 +63,7 @@ class _Arguments:
         self._order = callee.order
         self.given = given = [given[index] for index in callee.order or range(len(given))]
         self.sources = [
-            Weak(port.type.scalar) if _is_number_for(source, port) else source
+            Weak(port.type.scalar) if is_number_for(source, port) else source
             for source, port in zip(given, signature.inputs, strict=True)
         ]
         types = list(map(type_of, self.sources))
@@ -119,7 +120,8 @@ class Launcher:
     def __init__(self, callee: Callee, given: Sequence[Source], user: User | None = None) -> None:
         signature = callee.entry.signature
         assert signature is not None
-        self._callee, self._user = callee, user
+        # A cycle with the dispatcher would keep a dropped model's weights until a collection.
+        self._callee, self._user = callee, user and weakref.ref(user)
         arguments = _Arguments(callee, signature, given)
         weights = list(map(describe_argument, callee.weights))
         trailing = [source for source, _ in weights]
@@ -184,7 +186,8 @@ class Launcher:
         places = [y.device for y in plain.results]
         shardings = tuple(p._abstract for p in places if isinstance(p, NamedSharding))
         options = dataclasses.replace(plain.options, donated=(), out_shardings=shardings)
-        checking = EXECUTABLES.get(entry, plain.input_types, plain.device, options, self._user)
+        user = self._user and self._user()
+        checking = EXECUTABLES.get(entry, plain.input_types, plain.device, options, user)
         results, failures = checking.run(held)
         for failure in failures:
             if not failure.message.startswith(ops.NAN_MESSAGE):
@@ -194,7 +197,7 @@ class Launcher:
         return results
 
 
-def _is_number_for(source: Source, port: Port) -> bool:
+def is_number_for(source: Source, port: Port) -> bool:
     """Whether an argument is a number that takes the input's dtype, as it would under `jit`."""
     given = type_of(source)
     if given.rank or not (isinstance(source, Weak) or (port.weak and given is not port.type)):

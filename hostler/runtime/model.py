@@ -119,6 +119,9 @@ class Model(Dispatcher):
         self._weights, self._entries, self._settings = weights, entries, settings
         self._functions: dict[str, EntryPoint] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (dict(self._entries), self._weights, *self._settings)
+
     @property
     def entry_points(self) -> tuple[str, ...]:
         return tuple(self._entries)

@@ -77,12 +77,7 @@ def specialize(
     tunes = target.platform == "gpu" and options.kernels == "auto" and tuning.may_gain(bytecode)
     branches = platforms.BY_PLATFORM.encode() in bytecode
     divides, has_rows = division.may_need(bytecode), in_place.may_need(bytecode)
-    if not (symbolic or options.donated or has_sites or tunes or mesh or branches):
-        if divides or has_rows:
-            with mlir.context():
-                module = mlir.deserialize(bytecode)
-                _steer_xla(module, target, divides, has_rows)
-                bytecode = mlir.serialize(module, mlir.NEWEST_VERSION)
+    if not any((symbolic, options.donated, has_sites, tunes, mesh, branches, divides, has_rows)):
         return Specialized(bytecode, output_types, workarounds.flags_for(target, bytecode))
     # These load with the first program that may need them.
     from hostler.compiler.refine import fix_sizes_as_declared
@@ -108,7 +103,10 @@ def specialize(
         swapper = Swapper(module, target, forbidden, refused)
         if has_sites:
             swapper.run()
-        _steer_xla(module, target, divides or bool(swapper.swapped), has_rows)
+        if divides or swapper.swapped:
+            division.keep_exact(module, target.platform)
+        if has_rows:
+            in_place.order_reads(module)
         flags, notes = tuning.tune(module) if tunes and _TUNING not in refused else ({}, [])
         optional = [*swapper.swapped, *([_TUNING] if notes else [])]
         notes += [refused[_TUNING]] if _TUNING in refused else []
@@ -125,13 +123,6 @@ def specialize(
     return Specialized(
         bytecode, output_types, flags, swapper.choices, swapper.effects, notes, optional
     )
-
-
-def _steer_xla(module: mlir.Module, target: Target, divides: bool, has_rows: bool) -> None:
-    if divides:
-        division.keep_exact(module, target.platform)
-    if has_rows:
-        in_place.order_reads(module)
 
 
 def _alias_donated(

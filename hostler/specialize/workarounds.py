@@ -193,11 +193,6 @@ WORKAROUNDS = [
         "test_mappings_stay_flat_over_many_shapes",
         "cpu",
     ),
-    Workaround(
-        "a loop that runs in the caller's thread ignores Ctrl-C",
-        "runtime/interrupts.py runs it in another",
-        "test_ctrl_c_ends_the_wait_for_an_endless_loop",
-    ),
 ]
 
 

@@ -12,9 +12,10 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from hostler.errors import ArgumentError, user_facing
+from hostler.errors import ArgumentError, TraceError, user_facing
 from hostler.ir import dtypes, ops, symbolic
 from hostler.ir.emit import prims
+from hostler.runtime import trees
 from hostler.runtime.conversion import flatten_arrays
 from hostler.tracing import tracer, values
 from hostler.tracing.eager import staged
@@ -49,24 +50,33 @@ def composite(name: str, *, version: int = 1) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         tracer.check_callable(function, "the body of a composite")
         signature = inspect.signature(function)
+        parameters = signature.parameters.values()
+        keywords = {p.name for p in parameters if p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD)}
 
         @functools.wraps(function)
         @staged
         def call(*args: Any, **kwargs: Any) -> Any:
-            bound = signature.bind(*args, **kwargs)
+            try:
+                bound = signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TraceError(f"{name} cannot take these arguments: {error}") from None
+            # A positional default that is not passed stays a plain value in the body.
+            given = {key: x for key, x in bound.arguments.items() if key not in keywords}
             bound.apply_defaults()
             options = tuple(
                 (key, _attribute(held, key, name))
                 for key, held in sorted(bound.kwargs.items())
                 if held is not None
             )
-            leaves, tree = flatten_arrays(bound.args, f"a positional argument of {name}")
+            leaves, tree = flatten_arrays([*given.values()], f"a positional argument of {name}")
             arguments = [values.to_traced(leaf) for leaf in leaves]
-            traced = tracer.trace(
-                lambda *arrays: function(*tree.unflatten(arrays), **bound.kwargs),
-                [tracer.parameter_of(x) for x in arguments],
-                tracer.leaf_names(function, bound.args, {}),
-            )
+
+            def on_arrays(*arrays: Any) -> Any:
+                bound.arguments.update(zip(given, tree.unflatten(arrays), strict=True))
+                return function(*bound.args, **bound.kwargs)
+
+            names = [k + p for k, x in given.items() for p in trees.paths(trees.flatten(x)[1])]
+            traced = tracer.trace(on_arrays, list(map(tracer.parameter_of, arguments)), names)
             body, sizes = symbolic.self_contained(traced.graph)
             if sizes:
                 captures = (*traced.captures, *map(prims.zeros, sizes))

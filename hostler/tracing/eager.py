@@ -91,7 +91,7 @@ def _operation(operands: dict[str, bool], function: Callable[P, Any]) -> Callabl
     dispatch = _Operation(function, operands).__call__
     # Users get an `Array` where the function gives a `Value`.
     function.__annotations__.pop("return", None)
-    return functools.wraps(function)(lambda *args, **kwargs: dispatch(*args, **kwargs))
+    return functools.wraps(function)(user_facing(dispatch))
 
 
 class _Operation(Dispatcher):

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from hostler.artifact.entries import fixed_entry, open_entry
-from hostler.artifact.signature import Entry
+from hostler.artifact.int_checks import IntCheck
+from hostler.artifact.signature import Entry, Port
 from hostler.compiler import mlir
 from hostler.errors import ShapeError
-from hostler.ir import ops
+from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit_all
 from hostler.ir.graph import Value
 from hostler.ir.types import show_types
-from hostler.tracing import program, values
+from hostler.runtime.launch import is_number_for
+from hostler.tracing import program, tracer, values
 
 
 def add_call(
@@ -22,10 +24,7 @@ def add_call(
     """Adds the call to the current graph. The weights are captured, as any array is."""
     signature = entry.signature
     assert signature is not None
-    operands = [
-        values.to_value(x, port.type.dtype) if port.weak else values.weak_as(x, port.type.dtype)
-        for x, port in zip(arguments, signature.inputs, strict=True)
-    ]
+    operands = [_operand(x, port) for x, port in zip(arguments, signature.inputs, strict=True)]
     names = [port.name for port in signature.inputs]
     operands, sizes = program.fit_operands(
         names, signature.input_types, operands, signature.constraints
@@ -45,3 +44,12 @@ def add_call(
             "call it with fixed sizes",
         )
     return emit_all(ops.CallModule(name, takes, tuple(gives), bytecode), *operands)
+
+
+def _operand(x: Any, port: Port) -> Value:
+    """A scalar takes the input's dtype just when it would in a direct call."""
+    if not is_number_for(tracer.parameter_of(values.to_traced(x)), port):
+        return values.to_value(x)
+    if port.type.dtype in dtypes.INTEGER:
+        values.note_checks([IntCheck(("input", 0), port.type.dtype)], [x], {})
+    return values.to_value(x, port.type.dtype)

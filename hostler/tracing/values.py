@@ -106,7 +106,10 @@ def note_checks(
     for formula, dtype, location in checks:
         for index in int_checks.inputs_of(formula):
             if not isinstance(numbers[index], int | WeakScalar):
-                numbers[index] = WeakScalar(to_value(numbers[index], dtypes.int64))
+                given = to_traced(numbers[index])._data
+                numbers[index] = WeakScalar(wide := prims.convert(given, dtypes.int64))
+                if wide is not given:
+                    current().notes.int_operators[wide] = ("pos", [given])
         if isinstance(formula, Dim):
             value = dims.substitute(formula, sizes)
         else:

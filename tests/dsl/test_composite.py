@@ -425,3 +425,15 @@ def test_a_loaded_model_with_a_composite_can_be_the_body_of_another():
     model = hl.load(hl.export(lambda x: outer(x.reshape(-1)), "f64[b,n]"))
     close(model(X.reshape(2, 3)), 2 * np.tanh(X) + 1)
     close(hl.vmap(outer)(X.reshape(2, 3)), 2 * np.tanh(X.reshape(2, 3)) + 1)
+
+
+def test_a_positional_default_stays_a_plain_value():
+    @hl.composite("acme.total")
+    def total(x, axis=-1, shift=0.0):
+        return x.sum(axis) + shift
+
+    x = X.reshape(2, 3)
+    close(total(x), x.sum(-1))
+    close(total(x, shift=x[:, 0]), x.sum(-1) + x[:, 0])
+    with pytest.raises(hl.TraceError, match=r"acme\.total cannot take"):
+        total(x, 1, 2, 3)

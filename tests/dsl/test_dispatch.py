@@ -1,5 +1,8 @@
+import copy
 import dataclasses
+import pickle
 import threading
+import traceback
 import types
 from typing import NamedTuple
 
@@ -65,9 +68,32 @@ def test_checks_on_ints_survive_export(tmp_path, formula, good, bad):
 @pytest.mark.parametrize("scalar", [np.int64, np.uint32, lambda n: hl.asarray(n, hl.int64)])
 def test_a_scalar_that_stands_for_a_python_int_is_checked_as_one(scalar):
     model, x = hl.load(hl.export(lambda x, n: x + n * n, "i32[1]", 1)), np.int32([1])
-    assert model(x, scalar(300)).tolist() == [90_001]
-    with pytest.raises(hl.IntegerRangeError, match="10000000000"):
-        model(x, scalar(100_000))
+    for function in (model, hl.jit(lambda x, n: model(x, n))):
+        assert function(x, scalar(300)).tolist() == [90_001]
+        with pytest.raises(hl.IntegerRangeError, match="10000000000"):
+            function(x, scalar(100_000))
+
+
+@pytest.mark.parametrize("number", [2.5, np.float32(2.5)])
+def test_a_float_is_never_cut_to_a_models_int(number):
+    model, x = hl.load(hl.export(lambda x, n: x + n, "i32[1]", 1)), np.int32([1])
+    for function in (model, hl.jit(lambda x, n: model(x, n))):
+        with pytest.raises(hl.DTypeError, match="'n'"):
+            function(x, number)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_model_can_be_copied_before_and_after_a_call(copied):
+    weights = np.float32([2, 3])
+    model = hl.load(hl.export(lambda x: x * weights, "f32[2]"))
+    for _ in range(2):
+        assert copied(model)(weights).tolist() == model(weights).tolist() == [4, 9]
+
+
+def test_an_eager_error_shows_only_the_users_frames():
+    with pytest.raises(hl.ShapeError) as caught:
+        hl.add(hl.ones(2), hl.ones(3))
+    assert {frame.filename for frame in traceback.extract_tb(caught.tb)} == {__file__}
 
 
 @pytest.mark.parametrize(

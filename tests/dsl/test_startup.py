@@ -73,3 +73,19 @@ def test_every_operator_and_method_of_the_library_is_a_member_of_array():
     lazy = "[n for n, x in vars(hl.Array).items() if type(x).__name__ == '_FromLibrary']"
     (declared,) = run_python(f"import hostler as hl; print(*{lazy})")
     assert set(declared.split()) == set(MEMBERS)
+
+
+def test_threads_may_be_the_first_to_use_different_names():
+    code = """
+import sys, hostler as hl
+from concurrent.futures import ThreadPoolExecutor
+sys.setswitchinterval(1e-5)
+names = ["jit", "load", "nn", "sin", "grad", "random", "Mesh", "linalg", "export", "Array"]
+print(len(list(ThreadPoolExecutor(len(names)).map(lambda name: getattr(hl, name), names))))
+"""
+    assert run_python(code) == ["10"]
+
+
+def test_a_later_load_keeps_a_name_that_the_user_replaced():
+    code = "import hostler as hl; hl.sin = 7; hl.cos; print(hl.sin)"
+    assert run_python(code) == ["7"]

@@ -1,4 +1,3 @@
-import gc
 import threading
 import weakref
 from pathlib import Path
@@ -87,7 +86,6 @@ def test_the_cache_does_not_keep_a_models_weights_alive():
     assert model(weights).tolist() == [0, 1, 4, 9]
     held = weakref.ref(model._weights["weights"])
     del model
-    gc.collect()
     assert held() is None
 
 

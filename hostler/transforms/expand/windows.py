@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from hostler.ir.builder import emit, emit_all
 from hostler.ir.dims import Shape, Size
 from hostler.ir.emit import prims
 from hostler.ir.graph import Value
+from hostler.ir.ops.structure import spread_size
+from hostler.ir.ops.windows import dilated
 from hostler.ir.table import RuleTable
 from hostler.transforms.expand.activations import widened
 
@@ -97,7 +100,12 @@ def padded(
 ) -> Value:
     ends, steps = dict(zip(axes, padding, strict=True)), dict(zip(axes, dilation, strict=False))
     low, high = zip(*(ends.get(axis, (0, 0)) for axis in range(x.rank)), strict=True)
-    return prims.pad(x, low, high, [steps.get(axis, 1) - 1 for axis in range(x.rank)], fill)
+    gaps = [steps.get(axis, 1) - 1 for axis in range(x.rank)]
+    # A window's type rule takes a symbolic size to be above 0, and a pad's does not.
+    excess = [
+        spread_size(n, gap) - dilated(n, gap + 1) for n, gap in zip(x.shape, gaps, strict=True)
+    ]
+    return prims.pad(x, low, list(map(operator.sub, high, excess)), gaps, fill)
 
 
 def is_fixed(padding: ops.Padding) -> bool:
