@@ -233,16 +233,16 @@ def inspect_file(file: File, as_json: AsJson = False) -> None:
 
 @app.command()
 def check(file: File) -> None:
-    """Say whether a file is whole and portable, and the oldest version it could target."""
+    """Say whether a file is intact and portable, and the oldest version it could target."""
     with _working(f"checking {file}"):
         facts = hl.describe(sources.loadable(file))
     if not facts["portable"]:
         calls = ", ".join(facts["custom_calls"])
-        raise hl.ArtifactError(f"{file} is whole, but not portable", f"its custom calls: {calls}")
+        raise hl.ArtifactError(f"{file} is intact, but not portable", f"its custom calls: {calls}")
     proof = (
         "its checksums match" if facts["kind"] == "bundle" else "it verifies; it has no checksum"
     )
-    _show([f"{file} is whole ({proof}) and portable", reports.versions(facts)])
+    _show([f"{file} is intact ({proof}) and portable", reports.versions(facts)])
 
 
 @app.command()
