@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the tests on each supported jaxlib, with JAX absent. Needs uv. Arguments go to pytest.
+# Runs both tiers of tests on each supported jaxlib, with JAX absent. Needs uv. Arguments go to pytest.
 # PYTHON names the interpreter, which must be 3.12 or newer for jaxlib 0.11 and 0.12.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -13,5 +13,5 @@ for version in 0.10 0.11 0.12; do
     "$venv/bin/python" -c 'import importlib.util, jaxlib.version
 assert importlib.util.find_spec("jax") is None, "JAX is installed"
 print("jaxlib", jaxlib.version.__version__)'
-    PATH=$venv/bin:$PATH pytest "$@"
+    PATH=$venv/bin:$PATH pytest -m "" "$@"
 done

@@ -41,10 +41,10 @@ LINES = [
     "hl.scan(lambda c, x: (c + x, c * S), hl.zeros_like(X[0]), X)[1]",
     "hl.jit(lambda x, k: x + k * 2)(X, S)",
     "hl.vmap(lambda x: x * S)(X)",
-    "hl.cond(I > 2, lambda x, k: x + k * k, lambda x, k: x - I // 2, X, I)",
+    "hl.cond(I > 2, lambda x, k: x + k * k, lambda x, k: x - k // 2, X, I)",
     "hl.grad(lambda x: (x * x * S).sum())(X)",
     "hl.composite('test.shift')(lambda x, k: x - k)(X, S)",
-    "hl.check(E < 6, 'too large')",
+    *["hl.check(E < 6, 'too large')", "hl.check(E > 0, 'too small')"],
     "hl.check(I < 250, 'the int is {}', I)",
 ]
 
@@ -209,3 +209,44 @@ def test_arithmetic_on_a_python_int_must_fit_on_each_path(place, formula, tmp_pa
     message = f"the Python int {eval(formula, {'n': 10**5})} does not fit i32"
     found = outcomes(source, {"x": x, "n": 10**5}, tmp_path / "m.hostler")
     assert list(found) == [(hl.IntegerRangeError, message)] * 3
+
+
+@pytest.mark.parametrize(
+    "guarded",
+    [
+        "hl.cond(n < 31, lambda n: x + 2**n, lambda n: x - 1, n)",
+        "hl.cond(n >= 31, lambda n: x - 1, lambda n: hl.jit(lambda n: x + 2**n)(n), n)",
+        "hl.jit(lambda n: hl.cond(n < 31, lambda: x + 2**n, lambda: x - 1))(n)",
+    ],
+)
+def test_an_int_need_not_fit_in_a_branch_that_python_ints_rule_out(guarded, tmp_path):
+    x, path = hl.asarray([0]), tmp_path / "m.hostler"
+    source = f"def program(x, n): return {guarded}"
+    for n, expected in [(30, 2**30), (40, -1)]:
+        assert [y.tolist() for y in outcomes(source, {"x": x, "n": n}, path)] == [[expected]] * 3
+    too_wide = outcomes(source.replace("31", "33"), {"x": x, "n": 32}, path)
+    assert {error for error, _ in too_wide} == {hl.IntegerRangeError}
+
+
+@pytest.mark.parametrize(
+    ("formula", "good", "bad"),
+    [
+        ("x / n**4", 10, 10**5),
+        ("x * 2**n", 62, 70),
+        ("x * (1 / 2**n)", 3, 64),
+        ("x * 10**-n", -2, 3),
+    ],
+)
+def test_an_int_that_a_trace_cannot_hold_never_becomes_a_wrong_float(formula, good, bad, tmp_path):
+    source, x = f"def program(x, n): return {formula}", np.float32(1)
+    for y in outcomes(source, {"x": x, "n": good}, tmp_path / "m.hostler"):
+        assert float(y) == pytest.approx(eval(formula, {"x": 1, "n": good}), rel=1e-6)
+    _, *compiled = outcomes(source, {"x": x, "n": bad}, tmp_path / "m.hostler")
+    assert [error for error, _ in compiled] == [hl.IntegerRangeError] * 2
+
+
+def test_a_power_of_a_size_never_becomes_a_wrong_float():
+    model = hl.load(hl.export(lambda x: x[0] / x.shape[0] ** 4, "f32[n]"))
+    assert float(model(np.ones(10, np.float32))) == pytest.approx(1e-4)
+    with pytest.raises(hl.IntegerRangeError):
+        model(np.ones(10**5, np.float32))

@@ -6,12 +6,13 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from hostler.errors import IntegerRangeError
 from hostler.ir import specs
 from hostler.ir.dims import Dim
 from hostler.ir.dtypes import DType
 from hostler.location import Location
 
-# An int, a symbolic size, ("input", position), or a key of `OPERATORS` and then its operands.
+# An int, a symbolic size, ("input", position), or a key of `OPERATORS` or `GUARDS` with operands.
 Formula = Any
 # Every call pays for a formula, so a longer one goes unchecked.
 MAX_TERMS = 32
@@ -23,6 +24,15 @@ def _count(n: Any) -> Any:
     return min(max(n, 0), 64 + n % 2) if type(n) is int else n
 
 
+def _power(a: Any, b: Any) -> Any:
+    if type(a) is type(b) is int and b < 0 and abs(a) != 1:
+        raise IntegerRangeError(
+            f"the Python int {a} ** {b} is a fraction, and a traced int cannot hold that",
+            "make the base a float, as in 10.0 ** n",
+        )
+    return a ** _count(b)
+
+
 # By Python's names. As in a trace, a division by 0 gives 0.
 OPERATORS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -30,7 +40,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "mul": operator.mul,
     "neg": operator.neg,
     "abs": operator.abs,
-    "pow": lambda a, b: a ** _count(b),
+    "pow": _power,
     "lshift": lambda a, b: a << _count(b),
     "rshift": lambda a, b: a >> (max(b, 0) if type(b) is int else b),
     "floordiv": lambda a, b: 0 if type(b) is int and not b else a // b,
@@ -40,7 +50,10 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "xor": operator.xor,
     "pos": operator.pos,
     "invert": operator.invert,
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
+# (guard, condition, value) is the value where the condition is as the guard wants, and else 0.
+GUARDS = {"if": True, "unless": False}
 
 
 class IntCheck(NamedTuple):
@@ -57,6 +70,10 @@ def evaluate(formula: Formula, arguments: Sequence[Any]) -> Any:
         return formula
     if formula[0] == "input":
         return arguments[formula[1]]
+    if formula[0] in GUARDS:
+        _, condition, value = formula
+        is_taken = bool(evaluate(condition, arguments)) == GUARDS[formula[0]]
+        return evaluate(value, arguments) if is_taken else 0
     result = OPERATORS[formula[0]](*[evaluate(part, arguments) for part in formula[1:]])
     return min(max(result, -_HUGE), _HUGE) if type(result) is int else result
 

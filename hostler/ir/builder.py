@@ -45,6 +45,9 @@ class Captured(Value):
         return "an array from outside the function"
 
 
+Guards = tuple[tuple[Value, bool], ...]
+
+
 @dataclass
 class TraceNotes:
     """What the tracer keeps about one whole trace. Nested builders share it."""
@@ -59,6 +62,10 @@ class TraceNotes:
     int_uses: dict[tuple[Value | Dim, DType], Location] = field(default_factory=dict)
     # The Python operator, and its operands, that made each traced Python int.
     int_operators: dict[Value, tuple[str, list[Value]]] = field(default_factory=dict)
+    # The conditions of the branches that are being traced, each with the value that takes it.
+    guards: Guards = ()
+    # Those under which each result of `int_operators` is computed.
+    int_guards: dict[Value, Guards] = field(default_factory=dict)
     # For a custom_jvp or custom_vjp whose rule is being traced: its functions, as at its call.
     custom_rules: dict[object, list[Callable[..., Any]]] = field(default_factory=dict)
 

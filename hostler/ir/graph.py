@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -118,6 +119,11 @@ class Graph:
         if key not in self._derived:
             self._derived[key] = compute()
         return self._derived[key]
+
+    @cached_property
+    def use_counts(self) -> Counter[Value]:
+        """How often each value is an operand or an output."""
+        return Counter([x for node in self.nodes for x in node.operands] + list(self.outputs))
 
     @cached_property
     def op_classes(self) -> frozenset[type[Op]]:

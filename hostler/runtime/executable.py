@@ -39,7 +39,8 @@ class Executable:
         self.handlers = [pjrt.result_handler(y, y.for_jaxlib()) for y in self.results]
         hlo = self.loaded.get_hlo_text()
         self.kernel_count = hlo.count(" fusion(") + 1
-        self.may_run_long = interrupts.may_run_long(hlo)
+        # A program with effects is waited for where Ctrl-C is not heard, however long it takes.
+        self.may_run_long = self.effects is not None or interrupts.may_run_long(hlo)
         self.last_used = 0
 
     def _compile(self, options: Options) -> None:

@@ -121,7 +121,7 @@ class Launcher:
         signature = callee.entry.signature
         assert signature is not None
         # A cycle with the dispatcher would keep a dropped model's weights until a collection.
-        self._callee, self._user = callee, user and weakref.ref(user)
+        self._callee, self._user = callee, None if user is None else weakref.ref(user)
         arguments = _Arguments(callee, signature, given)
         weights = list(map(describe_argument, callee.weights))
         trailing = [source for source, _ in weights]
@@ -148,9 +148,7 @@ class Launcher:
         self.results = [Placed(y.type, y.device, committed) for y in executable.results]
         self.unflatten = _unflattener(callee.result_tree)
         # Whether a call has only to start the executable, on its arguments and the weights.
-        self.is_direct = not (
-            self._prepare or donated or executable.effects or executable.may_run_long
-        )
+        self.is_direct = not (self._prepare or donated or executable.may_run_long)
         self.start = pjrt.starter(executable.loaded)
 
     def run(self, held: list[Any]) -> Any:
@@ -186,7 +184,7 @@ class Launcher:
         places = [y.device for y in plain.results]
         shardings = tuple(p._abstract for p in places if isinstance(p, NamedSharding))
         options = dataclasses.replace(plain.options, donated=(), out_shardings=shardings)
-        user = self._user and self._user()
+        user = self._user() if self._user else None
         checking = EXECUTABLES.get(entry, plain.input_types, plain.device, options, user)
         results, failures = checking.run(held)
         for failure in failures:

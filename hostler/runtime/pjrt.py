@@ -59,7 +59,7 @@ def stop_recording_stacks() -> None:
 
 def cpu_client(count: int | None = None, **cluster: Any) -> Client:
     """With no `count` of devices, XLA's own flag decides."""
-    return xla_client.make_cpu_client(num_devices=count, **cluster)
+    return _kept_for_ever(xla_client.make_cpu_client(num_devices=count, **cluster))
 
 
 # When one of XLA's limits on joining passes it ends the process, so the caller keeps its own.
@@ -79,7 +79,7 @@ def coordinator(address: str, count: int, timeout: int, heartbeat_timeout: int) 
 
 
 def _kept_for_ever(held: Any) -> Any:
-    """Its destructor would wait for peers, and so hold up the exit of a process that has failed."""
+    """Its destructor would hold up the exit, to wait for lost peers, threads or endless loops."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
     return held
 

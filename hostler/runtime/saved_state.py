@@ -76,7 +76,9 @@ def save_checkpoint(path: PathLike, tree: Any) -> None:
     with contextlib.ExitStack() as locks:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            file = locks.enter_context(files.create(folder, "shards-{}.safetensors"))
+            # A checkpoint that was made private stays so.
+            mode = (folder / INDEX).stat().st_mode & 0o666 if (folder / INDEX).exists() else 0o666
+            file = locks.enter_context(files.create(folder, "shards-{}.safetensors", mode))
             report["part"] = _write_part(file, arrays)
         except OSError as error:
             report["error"] = f"process {distributed.process_index()}: {error.strerror or error}"

@@ -19,26 +19,44 @@ from hostler.runtime.pjrt import TreeDef
 
 IsLeaf = Callable[[Any], bool] | None
 
+_CONTAINERS = (tuple, list, set, frozenset, dict)
 _registry = pjrt.TreeRegistry()
 _registering = threading.Lock()
 _known_types: set[type] = set()
 _leaf_types: set[type] = set()
 
 
-def fingerprint(x: Any, depth: int = 0) -> Hashable:
+def fingerprint(x: Any, seen: dict[int, Any] | None = None) -> Hashable:
     """Tells apart static values that `==` does not, such as 1 and 1.0 within a dataclass."""
-    parts: Iterable[Any] = ()
-    if isinstance(x, numbers.Number | str):
-        return type(x), x if isinstance(x, int | str) else repr(x)
+    cls: Any = type(x)
+    if isinstance(x, numbers.Number):
+        return cls, x == 0 and repr(x)
+    seen = {} if seen is None else seen
+    if cls is str or cls.__eq__ is object.__eq__ or id(x) in seen:
+        return cls
+    if not isinstance(x, tuple | frozenset):
+        seen[id(x)] = x  # Objects may hold each other.
+    if isinstance(x, tuple | list):
+        return cls, *(fingerprint(item, seen) for item in x)
     if isinstance(x, set | frozenset):
-        return frozenset(fingerprint(item, depth + 1) for item in x)
-    if isinstance(x, tuple | list | dict):
-        parts = x.items() if isinstance(x, dict) else x
-    elif type(x).__eq__ is not object.__eq__:
-        slots = [getattr(x, name, None) for name in getattr(x, "__slots__", ())]
-        parts = [*slots, *getattr(x, "__dict__", {}).values()]
-    # The limit stops a walk through objects that hold each other.
-    return type(x), *(fingerprint(part, depth + 1) for part in parts if depth < 16)
+        return frozenset((item, fingerprint(item, seen)) for item in x)
+    if isinstance(x, dict):
+        return frozenset((key, fingerprint((key, item), seen)) for key, item in x.items())
+    if dataclasses.is_dataclass(x):
+        parts = [getattr(x, field.name, None) for field in dataclasses.fields(cls) if field.compare]
+        return cls, fingerprint(parts, seen)
+    # What its `==` reads is unknown. Walking what it holds may be slow, so only small parts count.
+    parts = [getattr(x, name, None) for name in getattr(x, "__slots__", ())]
+    parts += getattr(x, "__dict__", {}).values()
+    short = [p for p in parts if not isinstance(p, _CONTAINERS) or len(p) <= 64]
+    return cls, fingerprint(short, seen)
+
+
+def number_keys(structure: TreeDef) -> tuple[Hashable, ...]:
+    """Fingerprints of the dict keys that are not strings, in which equal trees may differ."""
+    keyed, _ = _registry.flatten_with_path(structure.unflatten(range(structure.num_leaves)))
+    keys = (step.key for path, _ in keyed for step in path if isinstance(step, pjrt.DictKey))
+    return tuple(fingerprint(key) for key in keys if type(key) is not str)
 
 
 def _register_dataclass(cls: Any) -> None:

@@ -77,7 +77,7 @@ class NeedsOwnCopy(BaseException):
 def check_numpy_target(x: Any, frame: FrameType) -> None:
     """For a NumPy array on the left of an operator in that frame, which may be one in place."""
     opcode, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
-    if dis.opname[opcode] != "BINARY_OP" or argument not in _IN_PLACE_CODES:
+    if not _is_write(dis.opname[opcode], argument):
         return
     if is_argument(x):
         raise NeedsOwnCopy(x)
@@ -90,22 +90,43 @@ def check_numpy_target(x: Any, frame: FrameType) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _is_never_read(code: CodeType, offset: int) -> bool:
-    """Whether the `x += y` or `x[key] = v` at this offset is the only use of the local x."""
+    """Whether after the `x += y` or `x[key] = v` at this offset, the local x is only written to."""
 
     def start(step: dis.Instruction) -> Any:
-        return step.positions and (step.positions.lineno, step.positions.col_offset)
+        return step.positions and (step.positions.lineno or 0, step.positions.col_offset or 0)
+
+    def end(step: dis.Instruction) -> Any:
+        return step.positions and (
+            step.positions.end_lineno or 0,
+            step.positions.end_col_offset or 0,
+        )
 
     def names(step: dis.Instruction) -> Sequence[Any]:
         return step.argval if isinstance(step.argval, tuple) else [step.argval]
 
+    def target(write: dis.Instruction) -> str | None:
+        # Each step that computes the target starts where the statement does.
+        found = [
+            step for step in steps if start(step) == start(write) and step.offset < write.offset
+        ]
+        return names(found[0])[0] if len(found) == 1 and "LOAD_FAST" in found[0].opname else None
+
     steps = list(dis.get_instructions(code))
     write = max((step for step in steps if step.offset <= offset), key=lambda step: step.offset)
-    # Each step that computes the target starts where the statement does.
-    target = [step for step in steps if start(step) == start(write) and step.offset < write.offset]
-    loads = [step for step in steps if "LOAD_FAST" in step.opname]
-    if len(target) != 1 or target[0] not in loads:
+    if (name := target(write)) is None:
         return False
-    return sum(names(target[0])[0] in names(step) for step in loads) == 1
+    writes = [step for step in steps if _is_write(step.opname, step.arg) and target(step) == name]
+    first = min([offset, *(step.argval for step in steps if "JUMP_BACKWARD" in step.opname)])
+    return all(
+        any(start(other) <= start(step) < end(other) for other in (write, *writes))
+        for step in steps
+        if "LOAD_FAST" in step.opname and name in names(step) and step.offset >= first
+    )
+
+
+def _is_write(opname: str, argument: int | None) -> bool:
+    is_update = opname == "BINARY_OP" and argument in _IN_PLACE_CODES
+    return is_update or opname in ("STORE_SUBSCR", "STORE_SLICE")
 
 
 def check_lasts(x: Array, frame: FrameType, may_have_no_name: bool) -> None:

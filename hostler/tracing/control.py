@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -69,9 +70,11 @@ def _branch(
     leaves, structure = flatten_arrays(operands, "an operand")
     arguments = [values.to_traced(leaf) for leaf in leaves]
     builders, returned = [], []
-    for branch, name in zip(branches, names, strict=True):
+    for index, (branch, name) in enumerate(zip(branches, names, strict=True)):
         tracer.check_callable(branch, name)
-        with Builder() as builder:
+        is_cond = selector.dtype == dtypes.bool_
+        guard = values.guarded(selector, not index) if is_cond else contextlib.nullcontext()
+        with guard, Builder() as builder:
             # A branch may assign to its operands, which neither its caller nor another one sees.
             own = [
                 x if isinstance(x, WeakScalar) else Array(builder.adopt(x._data)) for x in arguments

@@ -87,7 +87,7 @@ class _Call:
         self.args = tuple(None if index in self.static else x for index, x in enumerate(args))
         self.kwargs = {name: x for name, x in kwargs.items() if name not in self.static}
         self.leaves, self.structure = trees.flatten((self.args, self.kwargs))
-        self.key = (self.structure, freeze(self.static)) if function._static else self.structure
+        self.key = self.structure, freeze(self.static)
         for index, leaf in enumerate(self.leaves):
             if type(leaf) is not Array and (isinstance(leaf, str) or not is_array_like(leaf)):
                 name = tracer.leaf_names(function._function, self.args, self.kwargs)[index]
@@ -120,7 +120,7 @@ class Jitted(Dispatcher):
         self._function = function
         self._static, self._donated, self._device, self._options = static, donated, device, options
         self._in_shardings, self._out_shardings = in_shardings, out_shardings
-        self._has_static = bool(static)
+        self._has_static, self._has_number_keys = bool(static), False
         # A trace lives while it is compiled for some device, or is among the latest.
         self._traces: WeakValueDictionary[Hashable, Traced] = WeakValueDictionary()
         self._latest_traces: deque[Traced] = deque(maxlen=64)
@@ -129,10 +129,10 @@ class Jitted(Dispatcher):
         return self if instance is None else types.MethodType(self, instance)
 
     def _flatten(self, args: Args, kwargs: Kwargs) -> tuple[list[Any], Hashable]:
-        if not self._has_static:
+        if not (self._has_static or self._has_number_keys):
             return trees.flatten_quickly((args, kwargs))
         call = _Call(self, args, kwargs)
-        return call.leaves, call.key
+        return call.leaves, (call.key, self._has_number_keys and trees.number_keys(call.structure))
 
     def _describe(self, args: Args, kwargs: Kwargs, leaves: list[Any]) -> list[tuple[Source, Any]]:
         if not _COMMON_LEAVES.issuperset(map(type, leaves)):
@@ -140,7 +140,8 @@ class Jitted(Dispatcher):
         return super()._describe(args, kwargs, leaves)
 
     def _trace(self, call: _Call, parameters: Sequence[Parameter]) -> Traced:
-        key = (call.key, *parameters)
+        key = (call.key, number_keys := trees.number_keys(call.structure), *parameters)
+        self._has_number_keys |= bool(number_keys)
         traced = self._traces.get(key)
         if traced is None:
             names = tracer.leaf_names(self._function, call.args, call.kwargs)

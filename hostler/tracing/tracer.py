@@ -11,7 +11,7 @@ from typing import Any
 from hostler.artifact import int_checks
 from hostler.artifact.int_checks import Formula, IntCheck
 from hostler.errors import TraceError
-from hostler.ir import dims, ops
+from hostler.ir import dims, dtypes, ops
 from hostler.ir.builder import Builder, Captured, TraceNotes, current, emit_all
 from hostler.ir.dims import Dim
 from hostler.ir.emit import prims
@@ -115,7 +115,7 @@ def trace(
         Builder(isolated) as builder,
     ):
         outer = notes or builder.notes
-        builder.notes = replace(outer, int_uses={})
+        builder.notes = replace(outer, int_uses={}, guards=())
         arrays = list(map(new_input, parameters, names or [""] * len(parameters)))
         leaves, result_tree = flatten_arrays(function(*arrays), "the function's result")
         graph = builder.finish([values.to_value(leaf) for leaf in leaves])
@@ -137,7 +137,7 @@ def _formula_of(value: Value, positions: dict[Value, int], notes: TraceNotes) ->
         nonlocal room
         room -= 1
         if room < 0 or x in positions:
-            return None if room < 0 else ("input", positions[x])
+            return None if room < 0 or x.dtype not in dtypes.INTEGER else ("input", positions[x])
         if x in notes.int_operators:
             name, operands = notes.int_operators[x]
             parts = list(map(read, operands))
@@ -147,7 +147,13 @@ def _formula_of(value: Value, positions: dict[Value, int], notes: TraceNotes) ->
         known = x.array if isinstance(x, Captured) else prims.splat_of(x)
         return None if known is None else int(known)
 
-    return read(value)
+    formula = read(value)
+    for condition, wanted in reversed(notes.int_guards.get(value, ())):
+        room -= 1
+        # A branch on anything but Python ints may be taken, for all that the call can tell.
+        if formula is not None and (test := read(condition)) is not None:
+            formula = ("if" if wanted else "unless", test, formula)
+    return formula
 
 
 def _may_take(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:

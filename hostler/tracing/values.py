@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from hostler.artifact import int_checks
-from hostler.artifact.int_checks import IntCheck
+from hostler.artifact.int_checks import Formula, IntCheck
 from hostler.errors import DTypeError, IndexingError, ShapeError
 from hostler.ir import dims, dtypes, ops, promotion
 from hostler.ir.builder import Captured, current, emit
@@ -85,6 +86,12 @@ def note_int_use(x: Any, dtype: DType, location: Location | None = None) -> None
         # The length of an axis is an i32.
         if dtype.itemsize < 4 or x is not dims.from_atom(next(dims.symbols_of(x))):
             current().notes.int_uses.setdefault((x, dtype), location or user_location())
+    elif isinstance(x, Dim) and dtype in dtypes.INEXACT and any(len(m) > 2 for m, _ in x.terms):
+        note_int_use(x, dtypes.int64, location)
+    elif isinstance(x, WeakScalar) and dtype in dtypes.INEXACT:
+        # On its way to a float it has 64 bits.
+        if x._data in current().notes.int_operators:
+            note_int_use(x, dtypes.int64, location)
     elif isinstance(x, WeakScalar) and x.python_type is int and dtype in dtypes.INTEGER:
         value = x._data
         known = value.array if isinstance(value, Captured) else prims.splat_of(value)
@@ -102,19 +109,45 @@ def note_checks(
     def traced(size: Dim) -> Array:
         return to_traced(dims.substitute(size, sizes))
 
+    def note(formula: Formula, dtype: DType, location: Location | None) -> None:
+        if isinstance(formula, tuple) and formula[0] in int_checks.GUARDS:
+            wanted, condition = int_checks.GUARDS[formula[0]], evaluated(formula[1])
+            with guarded(to_value(condition), wanted):
+                if isinstance(condition, Array) or bool(condition) == wanted:
+                    note(formula[2], dtype, location)
+        else:
+            note_int_use(evaluated(formula), dtype, location)
+
+    def evaluated(formula: Formula) -> Any:
+        if isinstance(formula, Dim):
+            return dims.substitute(formula, sizes)
+        return int_checks.evaluate(int_checks.with_sizes(formula, traced), numbers)
+
     numbers = list(arguments)
-    for formula, dtype, location in checks:
-        for index in int_checks.inputs_of(formula):
+    for check in checks:
+        for index in int_checks.inputs_of(check.value):
             if not isinstance(numbers[index], int | WeakScalar):
                 given = to_traced(numbers[index])._data
                 numbers[index] = WeakScalar(wide := prims.convert(given, dtypes.int64))
                 if wide is not given:
-                    current().notes.int_operators[wide] = ("pos", [given])
-        if isinstance(formula, Dim):
-            value = dims.substitute(formula, sizes)
-        else:
-            value = int_checks.evaluate(int_checks.with_sizes(formula, traced), numbers)
-        note_int_use(value, dtype, location)
+                    note_operator(wide, "pos", [given])
+        note(*check)
+
+
+@contextlib.contextmanager
+def guarded(condition: Value, wanted: bool) -> Iterator[None]:
+    """Python ints that are computed in the block need to fit only if `condition` is as wanted."""
+    notes = current().notes
+    before, notes.guards = notes.guards, (*notes.guards, (condition, wanted))
+    try:
+        yield
+    finally:
+        notes.guards = before
+
+
+def note_operator(result: Value, name: str, operands: list[Value]) -> None:
+    notes = current().notes
+    notes.int_operators[result], notes.int_guards[result] = (name, operands), notes.guards
 
 
 def _scalar_value(x: Any, dtype: DType) -> Value:
@@ -190,10 +223,10 @@ def float_of_sizes(op_name: str, left: Any, right: Any) -> WeakScalar:
     if op_name == "pow" and type(left) is int:
         base, exponent = (prims.constant(x, dtypes.int64) for x in (left, right))
         power = WeakScalar(prims.power(base, emit(ops.RequireSize(0, right), exponent)))
-        current().notes.int_operators[power._data] = ("pow", [base, exponent])
+        note_operator(power._data, "pow", [base, exponent])
         note_int_use(power, dtypes.int64)
         return power
-    operands = (prims.constant(x, dtypes.float64) for x in (left, right))
+    operands = (_scalar_value(x, dtypes.float64) for x in (left, right))
     return WeakScalar(prims.binary(ops.OPS[op_name](), *operands))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 from hostler.ir import dims, ops
@@ -123,7 +122,7 @@ class _LateSums:
     """Finds the carries `c + term`, where the term is a sum of products that nothing else reads."""
 
     def __init__(self, body: Graph, carry_count: int, xs_count: int) -> None:
-        self.uses = Counter([x for node in body.nodes for x in node.operands] + list(body.outputs))
+        self.uses = body.use_counts
         rows = body.inputs[carry_count : carry_count + xs_count]
         self.stacked = {*rows, *body.outputs[carry_count:]}
         self.extra: Values = []

@@ -11,6 +11,8 @@ from benchmarks.compare.kits import kit_for
 from benchmarks.compare.workload import Program
 from benchmarks.compare.workloads import WORKLOADS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_each_workload_runs_from_a_saved_artifact(name, monkeypatch):

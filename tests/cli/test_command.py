@@ -160,7 +160,7 @@ def test_inspect_and_check_say_what_a_file_holds(hostler):
         assert fact in text
     facts = json.loads(hostler("inspect m.hostler --json"))
     assert (facts["ops"]["stablehlo.multiply"], facts["weights"]["scale"]["bytes"]) == (1, 12)
-    assert "whole (its checksums match) and portable" in hostler("check m.hostler")
+    assert "intact (its checksums match) and portable" in hostler("check m.hostler")
     assert "could target is 0.9.0" in hostler("check m.hostler")
 
 

@@ -14,6 +14,8 @@ from hostler.transforms import pipeline
 from scripts import run_in_iree
 from tests.table import CASES, assert_close, leaves
 
+pytestmark = pytest.mark.slow
+
 PAGE = (Path(__file__).parents[2] / "docs" / "artifacts.md").read_text("utf-8")
 # The last target without composites, so that hostler itself runs the bodies meant for others.
 INLINED = "0.18.0"
@@ -136,7 +138,6 @@ def in_iree(tmp_path):
     return run
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_iree_gives_numpy_s_results(name, in_iree):
     check(name, in_iree(export(name), *PROGRAMS[name][1]))
@@ -193,7 +194,6 @@ def dense(x):
     return y / (1 + hl.sum(y, axis=1, keepdims=True))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -232,7 +232,6 @@ def listed():
     return found
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_each_case_of_the_op_table_agrees_in_iree_or_is_listed(case, in_iree):
     by_default, with_simple_ops = run_in_iree.outcomes(case)

@@ -188,6 +188,27 @@ def test_a_numpy_array_that_cannot_take_the_change_warns():
     with pytest.warns(UserWarning, match="does not change a NumPy array"):
         sum_of_squares(hl.ones(2), np.zeros(2))
 
+    def add_twice(total, x):
+        assert total.shape == x.shape
+        total += x
+        total += x * x
+
+    with pytest.warns(UserWarning, match="is lost") as caught:
+        add_twice(np.zeros(2), hl.ones(2))
+    assert len(caught) == 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_write_that_the_next_step_of_a_loop_reads_does_not_warn():
+    def sums(x):
+        total, found = x * 1, []
+        while len(found) < 3:
+            found.append(float(total[0]))
+            total += x
+        return found
+
+    assert sums(hl.ones(2)) == [1, 2, 3]
+
 
 @pytest.mark.parametrize(
     "statement",
@@ -209,8 +230,20 @@ def set_in_each_row(u):
         row[0] = 1
 
 
+def centre_each_row(u):
+    for row in u:
+        row -= row.mean()
+
+
+def set_twice(u):
+    row = u[0]
+    row[1] = 5
+    row[0] = 4
+
+
 @pytest.mark.parametrize(
-    "write", [add_to_each_row, set_in_each_row, lambda u: add_squares(u[0], 1)]
+    "write",
+    [add_to_each_row, set_in_each_row, centre_each_row, set_twice, lambda u: add_squares(u[0], 1)],
 )
 def test_a_write_to_a_row_that_nothing_reads_warns(write):
     with pytest.warns(UserWarning, match="temporary"):

@@ -175,3 +175,11 @@ def test_a_private_file_is_private_while_it_is_written(tmp_path):
     (path := tmp_path / "secret").touch(0o600)
     with files.replacing(path) as file:
         assert os.stat(file.name).st_mode & 0o077 == 0
+
+
+def test_a_private_checkpoint_stays_private(tmp_path):
+    hl.save_checkpoint(tmp_path, {"w": np.ones(2)})
+    for path in tmp_path.iterdir():
+        path.chmod(0o600)
+    hl.save_checkpoint(tmp_path, {"w": np.zeros(2)})
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}

@@ -161,3 +161,29 @@ def test_debug_nans_is_for_one_thread_alone():
         with pytest.raises(hl.CheckError, match="arose in log"):
             logarithm(x)
     assert np.isnan([*elsewhere, logarithm(x).item()]).tolist() == [True, True]
+
+
+def test_dict_keys_that_are_equal_but_not_alike_get_their_own_traces():
+    weighted, x = hl.jit(lambda d: sum(v * k for k, v in d.items())), np.uint8([200])
+    for function in (weighted, lambda d: hl.jit(lambda x: weighted(dict.fromkeys(d, x)))(x)):
+        assert [function({k: x}).tolist() for k in (2, 2.0, 2, 2.0)] == [[144], [400]] * 2
+
+
+def test_what_equality_ignores_in_a_static_value_makes_no_new_trace():
+    @dataclasses.dataclass(frozen=True)
+    class Noted:
+        scale: object
+        note: object = dataclasses.field(compare=False)
+
+    class Counting:
+        def __init__(self):
+            self.calls, self.parts = 0, [{"owner": self} for _ in range(40)]
+
+        __eq__, __hash__ = lambda self, other: True, lambda self: 0
+
+    traces, counting = [], Counting()
+    function = hl.jit(lambda x, held: traces.append(held) or x, static_argnums=1)
+    for note in (1, 2.0, "three"):
+        counting.calls += 1
+        function(1.0, Noted(counting, note))
+    assert len(traces) == 1

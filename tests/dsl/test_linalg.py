@@ -82,6 +82,7 @@ def test_eigh_meets_residual_bounds(rng, kernels, size, dtype):
     assert np.all(np.diff(w.real) >= 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("dtype", ["f4", "c16"])
 def test_eig_meets_residual_bounds_on_cycles_and_jordan_blocks(rng, kernels, dtype):

@@ -68,6 +68,7 @@ def test_truncated_normal_fits_even_far_in_a_tail(low, high):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("a", [0.2, 1.0, 7.5, 1e5])
 def test_gamma_and_beta_fit(a):
     assert_fits(random.gamma(random.key(2), a, (COUNT,)), stats.gamma(a))
@@ -122,6 +123,7 @@ def test_uniform_never_reaches_its_upper_bound(dtype):
         assert low <= sample.min() and sample.max() < high
 
 
+@pytest.mark.slow
 def test_draws_do_not_depend_on_batching_or_on_a_symbolic_size():
     keys = random.split(random.key(6), 3)
 

@@ -23,6 +23,7 @@ def matrices_of_every_rank(rng, size):
     return np.stack([*ranks, np.eye(size, k=1), np.arange(1.0, size**2 + 1).reshape(size, size)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "modes"),
     [(4, "r"), (4, "fr"), (3, "rr"), (3, "rf"), (1, "fr"), (2, "rrf"), (3, "frr"), (4, "ffr")],
@@ -86,6 +87,7 @@ def derivatives(function, count):
     return hl.jit(lambda x: hl.stack([f(x) for f in found]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "expected"),
     [

@@ -37,6 +37,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_symbolic_size_gives_what_a_fixed_one_does(name, rng):
     model = hl.load(hl.export(PROGRAMS[name], "f32[n,3]"))

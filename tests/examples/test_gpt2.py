@@ -24,6 +24,7 @@ def transformers():
     return library
 
 
+@pytest.mark.slow
 def test_distilgpt2_matches_transformers_here_and_in_a_new_process(transformers, tmp_path, capsys):
     gpt2.main(["The Statue of Liberty stands in New", "--compare", "--out", str(tmp_path)])
     printed = capsys.readouterr().out
@@ -33,6 +34,7 @@ def test_distilgpt2_matches_transformers_here_and_in_a_new_process(transformers,
     (tmp_path / "gpt2.hostler").unlink()
 
 
+@pytest.mark.slow
 def test_the_gradient_of_every_distilgpt2_weight_matches_pytorch(transformers, rng):
     import torch
 

@@ -9,6 +9,8 @@ import pytest
 
 import hostler as hl
 
+pytestmark = pytest.mark.slow
+
 
 def accuracies(printed):
     return [float(found) for found in re.findall(r"accuracy.*?([\d.]+)%", printed)]

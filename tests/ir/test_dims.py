@@ -13,9 +13,15 @@ from hostler.ir.dims import Dim
 N, M, K = Dim.named("n"), Dim.named("m", 1), Dim.named("k", 2, 9)
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
-divisors = st.sampled_from([1, 2, 3, 4, -2, M, K, 2 * M + 1])
+
+def one_of(*sizes):
+    """`sampled_from` would hash them, which warns."""
+    return st.sampled_from(range(len(sizes))).map(sizes.__getitem__)
+
+
+divisors = one_of(1, 2, 3, 4, -2, M, K, 2 * M + 1)
 formulas = st.recursive(
-    st.sampled_from([N, M, K]) | st.integers(-4, 6),
+    one_of(N, M, K) | st.integers(-4, 6),
     lambda parts: (
         st.tuples(
             st.sampled_from([operator.add, operator.sub, operator.mul, max, min]), parts, parts

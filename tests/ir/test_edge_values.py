@@ -154,6 +154,7 @@ def converted(x, dtype):
     )
 
 
+@pytest.mark.slow
 @each(dtypes.REAL)
 def test_convert_rounds_saturates_and_takes_nan_to_zero(dtype):
     x = edges(dtype, [0.1, 127.5, 128, 255.5, 256, 65536, 2**31, 2**32, 2.0**63, 2.0**64])

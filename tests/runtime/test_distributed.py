@@ -15,6 +15,8 @@ import pytest
 import hostler as hl
 from hostler.runtime import distributed
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "train_sharded.py"
 QUICK_COMPILES = "--xla_backend_optimization_level=0"
@@ -241,7 +243,6 @@ for number in range(first, first + 60):
 """
 
 
-@pytest.mark.slow
 def test_two_jobs_share_a_folder_and_each_reads_one_checkpoint_in_all_its_processes(start):
     jobs = [(free_address(), first) for first in (100, 200)]
     outputs = finish([start("-c", SAVING_JOB, a, i, first) for a, first in jobs for i in (0, 1)])
@@ -266,7 +267,6 @@ hl.save_checkpoint("run", 5)
 """
 
 
-@pytest.mark.slow
 def test_a_save_succeeds_everywhere_when_process_0_exits_right_after_it(start, tmp_path):
     address = free_address()
     finish([start("-c", SLOW_TO_ASK, address, rank) for rank in (0, 1)])

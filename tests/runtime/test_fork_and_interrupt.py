@@ -37,11 +37,24 @@ def test_a_forked_child_computes_only_if_its_parent_had_not_and_else_says_to_spa
     assert run_python(_FORKS) == ["6.0", "True", "True", "True", "250000.0", "500000.0"]
 
 
+def test_a_forked_child_exits_normally():
+    code = """
+import os, sys, warnings, hostler as hl
+warnings.simplefilter("ignore", DeprecationWarning)
+x = hl.ones(2) + 1
+if not (child := os.fork()):
+    sys.exit(0)
+print(os.waitpid(child, 0)[1])
+"""
+    assert run_python(code, HOSTLER_DEVICE="cpu") == ["0"]
+
+
 _LOOPS = {
     "small": "hl.while_loop(lambda c: c[0] > 0, hl.sqrt, x[:2])",
     "large": "hl.while_loop(lambda c: c[0] > 0, hl.sqrt, x)",
     "counted": "hl.fori_loop(0, 10**6, lambda _, c: hl.fori_loop(0, 10**6, step, c), x[0])",
     "checked": "hl.while_loop(lambda c: c[0] > 0, lambda c: (hl.check(c > 0), c**0.5)[1], x[:2])",
+    "counted check": "hl.fori_loop(0, 10**7, lambda _, c: (hl.check(c < 9), hl.cos(c))[1], x)",
 }
 
 
@@ -67,6 +80,19 @@ except KeyboardInterrupt:
     print("interrupted")
 """
     assert _interrupted(start_python("-c", code))[:2] == (0, ["interrupted"])
+
+
+def test_a_process_exits_while_its_endless_loop_runs():
+    code = """
+import signal, hostler as hl
+signal.signal(signal.SIGINT, signal.default_int_handler)
+endless = hl.jit(lambda x: hl.while_loop(lambda x: x.sum() > 0, lambda x: abs(hl.sin(x)) + 1, x))
+endless.explain(x := hl.ones(1000))
+print("ready", flush=True)
+print(endless(x))
+"""
+    status, _, logged = _interrupted(start_python("-c", code))
+    assert status in (-signal.SIGINT, 130) and "KeyboardInterrupt" in logged
 
 
 def test_ctrl_c_ends_the_command(tmp_path):

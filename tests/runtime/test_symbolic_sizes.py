@@ -37,6 +37,7 @@ def test_one_export_serves_every_size_down_to_the_smallest(cases, rng):
             case.check(results, given)
 
 
+@pytest.mark.slow
 @groups([case for case in SYMBOLIC if case.args])
 def test_vmap_over_a_symbolic_batch(cases, rng):
     def batched(spec):
@@ -67,6 +68,7 @@ def gradient(case):
     return run
 
 
+@pytest.mark.slow
 @groups([case for case in SYMBOLIC if case.differentiable and case.dtype in dtypes.INEXACT])
 def test_gradients_agree_with_those_of_fixed_sizes(cases, rng):
     function = together([gradient(case) for case in cases])

@@ -78,6 +78,7 @@ DERIVATIVE_CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "dtype"), DERIVATIVE_CASES)
 def test_derivatives_match_finite_differences(case, dtype, rng):
     f = Smooth(case, case.inputs(rng, dtype))

@@ -8,6 +8,8 @@ import pytest
 
 import hostler as hl
 
+pytestmark = pytest.mark.slow
+
 COUNT = int(os.environ.get("HOSTLER_TEST_PROGRAMS", "12"))
 
 

@@ -67,8 +67,42 @@ def test_a_loop_over_rows_never_copies_its_table(step, loop, rng):
     assert slope == pytest.approx((ahead - behind) / 2e-6, rel=1e-6)
 
 
-@pytest.mark.parametrize("loop", LOOPS)
-def test_the_gradient_does_linear_work(loop, monkeypatch, rng):
+def two_rows_of_the_input(loop):
+    def step(i, table, x):
+        return table.at[i].set(hl.sin(x[i] * x[i - 1] + table[i - 1]) + x[hl.stack([i])][0])
+
+    return lambda x, _: LOOPS[loop](lambda i, t: step(i, t, x), x).sum()
+
+
+def cheapest_path(x, weights):
+    def row(i, table):
+        def cell(j, t):
+            return t.at[i, j].set(x[i, j] * weights[j] + hl.minimum(t[i - 1, j], t[i, j - 1]))
+
+        return hl.fori_loop(1, 3, cell, table).at[i, 0].add(x[i, 1])
+
+    return (hl.fori_loop(1, x.shape[0], row, x) ** 2).sum()
+
+
+LOSSES = {
+    **{f"recurrence, {loop}": loss_of("recurrence", loop) for loop in LOOPS},
+    **{f"rows of the input, {loop}": two_rows_of_the_input(loop) for loop in LOOPS},
+    "nested loops": cheapest_path,
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_sums_over_steps_agree_with_finite_differences(loss, rng):
+    at, along = ([rng.normal(size=(30, WIDTH)), rng.uniform(0.1, 0.5, WIDTH)] for _ in range(2))
+    function = hl.jit(hl.value_and_grad(LOSSES[loss], (0, 1)))
+    moved = ([x + h * d for x, d in zip(at, along, strict=True)] for h in (1e-7, -1e-7))
+    ahead, behind = (float(function(*xs)[0]) for xs in moved)
+    slope = sum(np.vdot(g, d) for g, d in zip(function(*at)[1], along, strict=True))
+    assert slope == pytest.approx((ahead - behind) / 2e-7, rel=1e-5)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_the_gradient_does_linear_work(loss, monkeypatch, rng):
     """Counts the elements that the gradient's nodes make, where a write makes only its window."""
     apply, made = interpreter._apply, []
 
@@ -81,7 +115,7 @@ def test_the_gradient_does_linear_work(loop, monkeypatch, rng):
     def work(rows):
         arguments = rng.normal(size=(rows, WIDTH)), rng.normal(size=WIDTH)
         made.clear()
-        graph = hl.trace(hl.grad(loss_of("recurrence", loop), 1), *arguments)
+        graph = hl.trace(hl.grad(LOSSES[loss], (0, 1)), *arguments)
         interpreter.interpret(simplify(expand(graph)), *arguments)
         return sum(made)
 

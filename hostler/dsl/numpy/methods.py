@@ -27,7 +27,7 @@ from hostler.dsl.numpy import (
 from hostler.dsl.numpy.arguments import check_choice, holds_kind, is_weak
 from hostler.errors import ArgumentError, DTypeError, ShapeError, TraceError, user_facing, warn
 from hostler.ir import dtypes, promotion
-from hostler.ir.builder import current, state
+from hostler.ir.builder import state
 from hostler.runtime.array import Array, WeakScalar
 from hostler.runtime.conversion import is_array_like, result_kind
 from hostler.runtime.devices import DeviceLike
@@ -75,7 +75,7 @@ _METHODS = {
     sorting: "argsort searchsorted",
     taking: "index_add index_select scatter_add take",
 }
-_OPERATOR_NAMES = {function: name for name, function in (_ARITHMETIC | _UNARY).items()}
+_OPERATOR_NAMES = {f: name for name, f in (_ARITHMETIC | _COMPARISONS | _UNARY).items()}
 _GROWING = (elementwise.multiply, elementwise.pow, elementwise.bitwise_left_shift)
 _WIDEST = {int: dtypes.int64, float: dtypes.float64, complex: dtypes.complex128}
 
@@ -93,8 +93,8 @@ def _among_python_scalars(function: Function, *operands: Any) -> Array:
     dtype = promotion.settle(kind) if narrow else _WIDEST[kind]  # type: ignore[index]
     given = [values.to_value(x, dtype) for x in operands]
     result: Array = function(*given)
-    if result.dtype == dtypes.int64 and result._data not in given:
-        current().notes.int_operators[result._data] = _OPERATOR_NAMES[function], given
+    if dtype == dtypes.int64 and result._data not in given:
+        values.note_operator(result._data, _OPERATOR_NAMES[function], given)
     return result if result.dtype == dtypes.bool_ else WeakScalar(result._data)
 
 

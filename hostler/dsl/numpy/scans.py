@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from hostler.dsl.numpy import formulas, indexing
-from hostler.dsl.numpy.arguments import along
+from hostler.dsl.numpy.arguments import along, exactly
 from hostler.dsl.numpy.reductions import summable
 from hostler.errors import ArgumentError, ShapeError
 from hostler.ir import dims, dtypes
@@ -16,10 +16,10 @@ from hostler.ir.graph import Value
 from hostler.ir.types import show_types
 from hostler.runtime import trees
 from hostler.runtime.array import Array, ArrayLike
-from hostler.runtime.conversion import flatten_arrays
+from hostler.runtime.conversion import flatten_arrays, result_dtype
 from hostler.tracing import values
 from hostler.tracing.eager import operation, staged
-from hostler.tracing.values import promote, to_axis, to_size, to_value
+from hostler.tracing.values import to_axis, to_size, to_value
 
 Values = list[Value]
 Combine = Callable[[Values, Values], Values]
@@ -222,7 +222,8 @@ def diff(
     if times < 0:
         raise ArgumentError(f"diff cannot be taken {times} times")
     edge = prims.replaced(value.shape, position, 1)
-    parts: Sequence[Value] = promote(*(part for part in (prepend, x, append) if part is not None))
+    given = [part for part in (prepend, x, append) if part is not None]
+    parts = exactly(*given)
     value = prims.concat(
         [part if part.rank else prims.broadcast_to(part, edge) for part in parts], position
     )
@@ -234,4 +235,4 @@ def diff(
             to_value(indexing.get(value, (*before, part))) for part in (slice(1, None), slice(-1))
         )
         value = later ^ earlier if value.dtype == dtypes.bool_ else later - earlier
-    return value
+    return prims.convert(value, result_dtype(*given))

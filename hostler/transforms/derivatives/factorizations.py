@@ -11,13 +11,13 @@ from hostler.ir.emit.matrices import diagonal, identity_like, like, take_rows
 from hostler.ir.emit.prims import adjoint, select, triangle
 from hostler.ir.graph import Value
 from hostler.transforms.dependence import Flags
+from hostler.transforms.derivatives.sums import accumulate
 from hostler.transforms.derivatives.tables import (
     EQUIVALENTS,
     PULLBACKS,
     TANGENTS,
     Tangents,
     Values,
-    accumulate,
 )
 
 _RIGHT_UPPER = ops.TriangularSolve(lower=False, left=False)

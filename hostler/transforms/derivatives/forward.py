@@ -13,7 +13,8 @@ from hostler.ir.table import Rule
 from hostler.transforms.decompose.core import decompose
 from hostler.transforms.dependence import HAS_DERIVATIVE, Flags, flagged, unflagged
 from hostler.transforms.derivatives import tables
-from hostler.transforms.derivatives.tables import Tangents, Values, accumulate, or_zeros, present
+from hostler.transforms.derivatives.sums import accumulate
+from hostler.transforms.derivatives.tables import Tangents, Values, or_zeros, present
 from hostler.transforms.rewrite import graph_of_rule
 
 

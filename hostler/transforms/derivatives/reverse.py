@@ -14,11 +14,11 @@ from hostler.transforms.dead_code import keep_inputs, prune, remove_dead_code
 from hostler.transforms.dependence import HAS_DERIVATIVE, Flags, both, feeding, flagged, unflagged
 from hostler.transforms.derivatives import tables
 from hostler.transforms.derivatives.forward import equivalent_graph, tangent_rule
+from hostler.transforms.derivatives.sums import accumulate
 from hostler.transforms.derivatives.tables import (
     Pullback,
     Tangents,
     Values,
-    accumulate,
     or_zeros,
     present,
 )

@@ -17,15 +17,13 @@ from hostler.transforms.dependence import (
 )
 from hostler.transforms.derivatives.forward import push_forward
 from hostler.transforms.derivatives.reverse import split
+from hostler.transforms.derivatives.sums import empty_sums, finished_sums, inline_adding
 from hostler.transforms.derivatives.tables import (
     FORWARD,
     REVERSE,
     Pullback,
     Tangents,
     Values,
-    accumulate,
-    empty_sums,
-    finished_sums,
     or_zeros,
     present,
 )
@@ -99,10 +97,9 @@ def _reverse(
         arguments = (
             state[:carried_count] + rows[len(row_sources) :] + [saved[s] for s in halves.sources]
         )
-        found = inline(loops.inline_calls(halves.backward), arguments)
+        found = inline_adding(halves.backward, arguments, state[carried_count:])
         first_sum = len(found) - summed_count
-        totals = map(accumulate, state[carried_count:], found[first_sum:])
-        return [*found[:carried_count], *filter(None, totals)], found[carried_count:first_sum]
+        return found[:carried_count] + found[first_sum:], found[carried_count:first_sum]
 
     def pullback(cts: Tangents) -> Tangents:
         filled = or_zeros(flagged(cts, needed), flagged(ys, needed))

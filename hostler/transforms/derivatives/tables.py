@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from hostler.ir import dtypes, ops
-from hostler.ir.builder import emit
+from hostler.ir import ops
 from hostler.ir.emit import prims
 from hostler.ir.graph import Value
 from hostler.ir.table import RuleTable
@@ -45,29 +44,3 @@ def or_zeros(tangents: Sequence[Value | None], like: Sequence[Value]) -> Values:
 
 def present(tangents: Sequence[Value | None]) -> tuple[bool, ...]:
     return tuple([tangent is not None for tangent in tangents])
-
-
-def empty_sums(like: Sequence[Value]) -> Values:
-    """Zeros for a loop to add cotangents to. In bfloat16, a sum of ones would stop at 256."""
-    return [prims.full(x.shape, 0, dtypes.accumulator(x.dtype)) for x in like]
-
-
-def finished_sums(sums: Sequence[Value], like: Sequence[Value]) -> Values:
-    return [prims.convert(total, x.dtype) for total, x in zip(sums, like, strict=True)]
-
-
-def accumulate(total: Value | None, part: Value | None) -> Value | None:
-    """`total + part`, in the dtype of total. A part that is mostly zeros costs only its others."""
-    if total is None or part is None:
-        return total or part
-    node = part.node
-    if node and isinstance(node.op, ops.DynamicUpdate | ops.Scatter):
-        target, update, *starts = node.operands
-        if prims.splat_of(target) == 0:
-            update = prims.convert(update, total.dtype)
-            if isinstance(node.op, ops.DynamicUpdate):
-                window = prims.dynamic_slice(total, starts, update.shape)
-                return prims.dynamic_update(total, window + update, starts)
-            if node.op.combine == "add":
-                return emit(node.op, total, update, *starts)
-    return total + prims.convert(part, total.dtype)

@@ -31,19 +31,16 @@ from hostler.transforms.dependence import (
 )
 from hostler.transforms.derivatives.forward import push_forward
 from hostler.transforms.derivatives.reverse import Split, linearize, split
+from hostler.transforms.derivatives.sums import accumulate, empty_sums, finished_sums, inline_adding
 from hostler.transforms.derivatives.tables import (
     FORWARD,
     REVERSE,
     Pullback,
     Tangents,
     Values,
-    accumulate,
-    empty_sums,
-    finished_sums,
     or_zeros,
     present,
 )
-from hostler.transforms.loops import inline_calls
 from hostler.transforms.rewrite import without_effects
 
 _MOST_STEPS = 2**31 - 1
@@ -104,12 +101,6 @@ def _block_length(halves: Split, carry: Values) -> Size:
     return 1 if dims.always_at_most(length, _SHORTEST_BLOCK - 1) else dims.max_size(length, 1)
 
 
-def _with_cotangents(totals: Values, found: Tangents, carried_count: int) -> Values:
-    """The carry's cotangents are replaced by those of one step back, and the captures' add up."""
-    moved = or_zeros(found[:carried_count], totals[:carried_count])
-    return [*moved, *filter(None, map(accumulate, totals[carried_count:], found[carried_count:]))]
-
-
 def _undo_block(
     halves: Split,
     room: Size,
@@ -137,8 +128,7 @@ def _undo_block(
         rows = (prims.get_row(stack, steps - 1 - done) for stack in stacks)
         saved = dict(enumerate(captures, count)) | dict(zip(residuals, rows, strict=True))
         arguments = [*totals[:carried_count], *(saved[source] for source in halves.sources)]
-        found: Tangents = [*inline(inline_calls(halves.backward), arguments)]
-        return _with_cotangents(list(totals), found, carried_count)
+        return inline_adding(halves.backward, arguments, list(totals[carried_count:]))
 
     return regions.for_loop(0, steps, backward, totals)
 
@@ -184,7 +174,9 @@ def _reverse(op: ops.While, xs: Values, wanted: Flags, given: Flags) -> tuple[Va
             if block == 1:
                 _, step_back = linearize(body, [*held[:count], *captures], active, carried)
                 found = flagged(step_back(unflagged(totals[:carried_count], carried)), active)
-                totals = _with_cotangents(totals, found, carried_count)
+                sums = map(accumulate, totals[carried_count:], found[carried_count:])
+                totals = or_zeros(found[:carried_count], totals[:carried_count])
+                totals += filter(None, sums)
             else:
                 steps = prims.minimum(trips - (left - 1) * block, block)
                 totals = _undo_block(

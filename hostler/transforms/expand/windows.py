@@ -105,7 +105,7 @@ def padded(
     excess = [
         spread_size(n, gap) - dilated(n, gap + 1) for n, gap in zip(x.shape, gaps, strict=True)
     ]
-    return prims.pad(x, low, list(map(operator.sub, high, excess)), gaps, fill)
+    return prims.pad(x, low, tuple(map(operator.sub, high, excess)), gaps, fill)
 
 
 def is_fixed(padding: ops.Padding) -> bool:

@@ -11,6 +11,8 @@ from hostler.transforms.decompose import as_composite
 from hostler.transforms.decompose import attention as portable
 from tests.table import leaves
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def torch():

@@ -167,6 +167,7 @@ def test_eager_results_are_numpys(group, rng):
     assert_agree(evaluate(group, hl, hl.asarray(x), hl.asarray(y)), evaluate(group, NUMPY, x, y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", GROUPS)
 def test_batched_results_are_numpys_lane_by_lane(group, rng):
     lanes = [inputs(rng), inputs(rng)]
@@ -177,6 +178,7 @@ def test_batched_results_are_numpys_lane_by_lane(group, rng):
         assert_agree(own, evaluate(group, NUMPY, x, y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", GROUPS)
 def test_one_artifact_gives_numpys_results_at_each_size(group, rng):
     artifact = hl.export(functools.partial(evaluate, group, hl), "f64[n,4]", "f64[n,3,4]")
@@ -186,6 +188,7 @@ def test_one_artifact_gives_numpys_results_at_each_size(group, rng):
         assert_agree(model(x, y), evaluate(group, NUMPY, x, y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", GROUPS)
 def test_both_derivative_modes_match_finite_differences(group, rng):
     point, direction, step = inputs(rng), inputs(rng), 1e-6

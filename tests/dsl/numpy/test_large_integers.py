@@ -39,6 +39,7 @@ FUNCTIONS = {
         t // 1700000002.0,
     ),
     "division": lambda xp, t: (t / 3, t / t[::-1], 7 / t),
+    "diff": lambda xp, t: xp.diff(t, prepend=1700000000.0),
     "pad": lambda xp, t: xp.pad(t, 1, "mean"),
     "linspace": lambda xp, t: xp.linspace(t[0], t[2], 5, dtype=t.dtype),
     "arange": lambda xp, t: xp.arange(1700000001.0, 1700000007, 2.0, dtype=t.dtype),

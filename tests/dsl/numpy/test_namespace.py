@@ -160,6 +160,7 @@ def test_repr_shows_the_values_the_type_and_the_device():
 
 def add_in_place(x, y):
     x += y
+    return x
 
 
 @pytest.mark.parametrize(

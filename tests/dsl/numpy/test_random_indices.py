@@ -5,6 +5,8 @@ import pytest
 
 import hostler as hl
 
+pytestmark = pytest.mark.slow
+
 UFUNCS = {"add": np.add, "multiply": np.multiply, "min": np.minimum, "max": np.maximum}
 
 

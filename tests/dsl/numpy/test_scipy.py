@@ -10,6 +10,8 @@ import pytest
 
 import hostler as hl
 
+pytestmark = pytest.mark.slow
+
 
 def test_scipy_gives_numpys_results_eagerly_and_from_artifacts(tmp_path):
     pytest.importorskip("scipy", minversion="1.17")
