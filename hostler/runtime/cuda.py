@@ -20,8 +20,9 @@ from hostler.runtime import pjrt
 INSTALL_HINT = (
     'install the cuda extra, pip install ".[cuda]" in hostler\'s source, and an NVIDIA driver'
 )
-# JAX loads the same library as "cuda". A name can be taken once, so ours is another.
-_NAME = "hostler_cuda"
+# JAX loads the same library as "cuda", and a name can be taken once. jaxlib deserializes a GPU's
+# executables only if a plugin has one of the names that it knows, of which this is the other.
+_NAME = "gpu"
 # Linux's driver, and WSL's.
 _GPU_FILES = ("/dev/nvidia[0-9]*", "/usr/lib/wsl/lib/libcuda.so*")
 

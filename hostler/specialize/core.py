@@ -110,6 +110,8 @@ def specialize(
         flags, notes = tuning.tune(module) if tunes and _TUNING not in refused else ({}, [])
         optional = [*swapper.swapped, *([_TUNING] if notes else [])]
         notes += [refused[_TUNING]] if _TUNING in refused else []
+        if swapper.effects and target.platform == "gpu":
+            _shield_result(module)
         if mesh:
             partition.mark_main(
                 module, options.in_shardings, options.out_shardings, options.donated
@@ -123,6 +125,14 @@ def specialize(
     return Specialized(
         bytecode, output_types, flags, swapper.choices, swapper.effects, notes, optional
     )
+
+
+def _shield_result(module: mlir.Module) -> None:
+    """XLA aborts when it fuses a program's only result into what a print or a check reads."""
+    *_, end = mlir.main_function(module).body.blocks[0].operations
+    if len(end.operands) == 1 and len(list(end.operands[0].uses)) > 1:
+        with mlir.ir.InsertionPoint(end), end.location:
+            end.operands[0] = mlir.stablehlo.OptimizationBarrierOp(list(end.operands)).results[0]
 
 
 def _alias_donated(

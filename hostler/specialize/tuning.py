@@ -60,6 +60,7 @@ def tune_loops(module: mlir.Module) -> tuple[dict[str, Any], list[str]]:
             flags = COMMAND_BUFFERS
         elif (copies := _copies(loop, trips)) > 1:
             _unroll(loop, copies)
+            _count_by_one(loop, trips, copies)
             notes.append(f"a loop of {trips} steps is unrolled {copies} times")
     return flags, notes + ["data-dependent loops run in command buffers"] * bool(flags)
 
@@ -119,3 +120,24 @@ def _unroll(loop: Any, copies: int) -> None:
         for index, value in enumerate(returned.operands):
             end.operands[index] = value
         clone.erase()
+
+
+def _count_by_one(loop: Any, trips: int, copies: int) -> None:
+    """Else XLA loses an unrolled loop's trip count, and waits for the device after each pass."""
+    condition, body = (region.blocks[0] for region in loop.regions)
+    first, counter, hlo = loop.operands[0], body.arguments[0], mlir.stablehlo
+
+    def constant(number: int) -> Any:
+        scalar = ir.IntegerAttr.get(counter.type.element_type, number)
+        return hlo.constant(ir.DenseElementsAttr.get_splat(counter.type, scalar))
+
+    test = _returned(condition).operands[0].owner
+    with ir.InsertionPoint(loop), loop.location:
+        start = _integer(first) or 0
+        one, stride, passes, stop = map(constant, (1, copies, trips // copies, start + trips))
+        loop.operands[0], test.operands[1] = constant(0), passes
+        loop.results[0].replace_all_uses_with(stop)
+    with ir.InsertionPoint.at_block_begin(body), loop.location:
+        done = hlo.multiply(counter, stride)
+        counter.replace_all_uses_except(hlo.add(first, done), done.owner.operation)
+        _returned(body).operands[0] = hlo.add(counter, one)

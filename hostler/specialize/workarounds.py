@@ -134,6 +134,12 @@ WORKAROUNDS = [
         "gpu",
     ),
     Workaround(
+        "fusing a program's only result into what an effect reads aborts",
+        "specialize/core.py returns the result through a barrier",
+        "test_a_result_may_also_feed_a_print",
+        "gpu",
+    ),
+    Workaround(
         "TopK loses its order at a NaN",
         "specialize/kernels/selection.py ranks NaN as a number, or guards the kernel",
         "test_top_k_of_long_rows_with_nans_and_ties",

@@ -96,9 +96,13 @@ print(endless(x))
 
 
 def test_ctrl_c_ends_the_command(tmp_path):
+    def step(c):
+        # Outside the loop, nothing would make the print come first.
+        hl.cond(c == 2, lambda: hl.debug_print("ready"), lambda: None)
+        return hl.sqrt(c)
+
     def endless():
-        hl.debug_print("ready")
-        return hl.while_loop(lambda c: c > 0, hl.sqrt, hl.asarray(2.0))
+        return hl.while_loop(lambda c: c > 0, step, hl.asarray(2.0))
 
     hl.export(endless).save(tmp_path / "endless.hostler")
     code = (

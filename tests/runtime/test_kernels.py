@@ -110,9 +110,18 @@ def _fibonacci_sums(xs):
     return hl.scan(lambda pair, x: ((pair[1], pair[0] + x), pair[0]), (xs[0], xs[1]), xs)
 
 
-def test_an_unrolled_loop_gives_the_same_results(tmp_path):
+def _count_from_three(xs):
+    def step(carry):
+        i, xs = carry
+        return i + 1, hl.ops.dynamic_update_slice(xs, (i * i)[None], [i - 3])
+
+    return hl.while_loop(lambda carry: carry[0] < 27, step, (np.int32(3), xs))
+
+
+@pytest.mark.parametrize("function", [_fibonacci_sums, _count_from_three])
+def test_an_unrolled_loop_gives_the_same_results(function, tmp_path):
     xs = np.arange(24, dtype=np.int32)
-    graph = prepare(hl.trace(_fibonacci_sums, xs))
+    graph = prepare(hl.trace(function, xs))
     with mlir.context():
         module = mlir.deserialize(compile_graph(graph))
         assert tuning.tune_loops(module) == ({}, ["a loop of 24 steps is unrolled 6 times"])
@@ -123,7 +132,7 @@ def test_an_unrolled_loop_gives_the_same_results(tmp_path):
         bytecode = mlir.serialize(module, mlir.NEWEST_VERSION)
     (tmp_path / "unrolled.mlirbc").write_bytes(bytecode)
     unrolled = hl.load(tmp_path / "unrolled.mlirbc", kernels="portable")
-    expected = hl.tree.leaves(hl.jit(_fibonacci_sums, kernels="portable")(xs))
+    expected = hl.tree.leaves(hl.jit(function, kernels="portable")(xs))
     for result, wanted in zip(unrolled(xs), expected, strict=True):
         np.testing.assert_array_equal(result, wanted)
 

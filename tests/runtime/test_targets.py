@@ -7,7 +7,7 @@ import pytest
 import hostler as hl
 from hostler.compiler import mlir, modules
 from hostler.ir.specs import parse_type
-from hostler.runtime import pjrt
+from hostler.runtime import hlo, pjrt
 from hostler.specialize.core import Options, specialize
 from hostler.specialize.shardings import AbstractSharding
 from hostler.specialize.target import Target
@@ -134,3 +134,22 @@ def test_a_mask_of_keys_is_expanded_for_a_block_of_queries_at_a_time(length):
 def test_a_batch_beyond_a_cuda_grid_keeps_the_portable_form():
     assert given(H100, attend, "bf16[65535,4,1,16]")[0] == [FLASH]
     assert given(H100, attend, "bf16[65536,4,1,16]")[0] == []
+
+
+def test_xla_still_knows_the_trip_count_of_an_unrolled_loop():
+    _, program = given(
+        H100, lambda x: hl.fori_loop(0, 5000, lambda i, c: hl.sin(c) * i, x), "f32[4]"
+    )
+    assert "unrolled 10 times" in program.tuning[0]
+    plan = pjrt.Plan((hl.devices("cpu")[0]._handle,), {})
+    text = pjrt.compile(program.bytecode, plan).get_hlo_text()
+    assert [step.steps for step, _ in hlo.executed(text) if step.opcode == "while"] == [500]
+
+
+def test_only_a_gpu_gets_a_barrier_between_a_result_and_a_print():
+    def function(x):
+        hl.debug_print("{}", y := x + 1)
+        return y
+
+    found = [given(target, function, "f32[4]")[1].bytecode for target in (H100, CPU)]
+    assert [b"optimization_barrier" in bytecode for bytecode in found] == [True, False]

@@ -104,6 +104,19 @@ def test_a_dynamic_slice_of_a_dynamic_slice_clamps_twice():
         assert compiled(x, np.int32(i), np.int32(j)).tolist() == [start, start + 1]
 
 
+@pytest.mark.parametrize("make", [hl.ones_like, hl.sin, lambda x: x.sum() + x, hl.flip])
+def test_a_result_may_also_feed_a_print(make, capsys):
+    def function(x):
+        result = make(x)
+        hl.debug_print("{}", (x + result).max() > 0)
+        hl.check((x + result < 9).all())
+        return result
+
+    x = hl.asarray([1.0, 2.0])
+    assert hl.jit(function)(x).tolist() == make(x).tolist()
+    assert capsys.readouterr().out == "True\n"
+
+
 def test_sizes_that_would_overflow_are_refused():
     with pytest.raises(hl.ShapeError, match=r"2\*\*48"):
         hl.zeros((2**31, 2**31))

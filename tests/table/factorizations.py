@@ -40,14 +40,14 @@ def _cofactors(xp, a):
     return hl.vjp(hl.linalg.det, a)[1](hl.ones(a.shape[:-2], a.dtype))[0]
 
 
-def _case(name, formula, *args):
+def _case(name, formula, *args, tolerance=64):
     return Case(
         name,
         lambda *xs: formula(hl, *xs),
         lambda *xs: formula(np, *xs),
         args,
         WIDE_INEXACT,
-        tolerance=64,
+        tolerance=tolerance,
     )
 
 
@@ -58,7 +58,8 @@ CASES = [
     _case("slogdet", lambda xp, a: tuple(xp.linalg.slogdet(a)), SQUARE),
     _case("qr_tall", lambda xp, a: tuple(xp.linalg.qr(a)), TALL),
     _case("qr_wide", lambda xp, a: tuple(xp.linalg.qr(a)), WIDE),
-    _case("eigh", _eigh, SPREAD),
+    # cuSOLVER's Jacobi method for batches leaves some 90 epsilons in a float64 eigenvector.
+    _case("eigh", _eigh, SPREAD, tolerance=128),
     _case("eig", _eig, SPREAD),
     _case("svd", _svd, TALL),
     _case("pinv", lambda xp, a: xp.linalg.pinv(a), WIDE),
