@@ -10,7 +10,6 @@ import contextlib
 import fcntl
 import os
 import re
-import secrets
 import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -74,7 +73,7 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
 def create(folder: Path, pattern: str, mode: int = 0o666) -> BinaryIO:
     """A new file, locked until it is closed. 16 random hex digits fill in the name's `pattern`."""
     while True:
-        path = folder / pattern.format(secrets.token_hex(8))
+        path = folder / pattern.format(os.urandom(8).hex())
         file = open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode))  # noqa: SIM115
         if lock(file):
             return file

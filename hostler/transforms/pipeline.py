@@ -2,26 +2,40 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Collection
+from typing import Any
 
+from hostler.ir import ops
 from hostler.ir.gc_pause import no_collection
 from hostler.ir.graph import Graph
-from hostler.transforms import decompose, patterns
 from hostler.transforms.effects import order_effects
 from hostler.transforms.expand.rules import expand
-from hostler.transforms.guards import guard
-from hostler.transforms.simple_ops import use_simple_ops
 from hostler.transforms.simplify import simplify
 
-PASSES: dict[str, Callable[[Graph], Graph]] = {
-    "inline-reserved": decompose.inline_reserved,
-    "find-patterns": patterns.optimize,
+Pass = Callable[[Graph], Graph]
+
+
+def _for(needs: Any, module: str, name: str) -> Pass:
+    """A pass that only changes graphs with an op of these classes, and loads with the first."""
+
+    def run(graph: Graph) -> Graph:
+        if not any(issubclass(cls, needs) for cls in graph.op_classes):
+            return graph
+        return getattr(importlib.import_module(f"hostler.transforms.{module}"), name)(graph)  # type: ignore[no-any-return]
+
+    return run
+
+
+PASSES: dict[str, Pass] = {
+    "inline-reserved": _for(ops.Composite, "decompose", "inline_reserved"),
+    "find-patterns": _for(ops.DotGeneral | ops.Linear | ops.Sort, "patterns", "optimize"),
     "expand": expand,
-    "inline-composites": decompose.inline_composites,
+    "inline-composites": _for(ops.Composite, "decompose", "inline_composites"),
     "order-effects": order_effects,
     "simplify": simplify,
-    "simple-ops": use_simple_ops,
-    "guard-ops": guard,
+    "simple-ops": _for(ops.Op, "simple_ops", "use_simple_ops"),
+    "guard-ops": _for(ops.Op, "guards", "guard"),
 }
 # These serve other runtimes, so only an export asks for them.
 ON_REQUEST = ("simple-ops", "guard-ops")
@@ -42,7 +56,7 @@ def prepare(
         if name not in skipped:
             graph = run(graph)
             if name in ON_REQUEST and not find_composites:
-                graph = decompose.inline_composites(graph)
+                graph = PASSES["inline-composites"](graph)
         if name == last:
             break
     return graph

@@ -24,7 +24,10 @@ def test_a_small_program_loads_only_what_it_needs():
         "dsl.linalg",
         "dsl.random",
         "specialize.kernels.swap",
+        "transforms.batching",
+        "transforms.decompose",
         "transforms.derivatives",
+        "transforms.patterns",
     }
     assert {f"hostler.{name}" for name in later}.isdisjoint(done.stdout.decode().split())
 

@@ -26,6 +26,7 @@ _OpClass = TypeVar("_OpClass", bound="type[Op]")
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def attributed(cls: _OpClass) -> _OpClass:
     """Makes an op a dataclass with the methods of `Op`. Its own would slow the import."""
+    cls.__doc__ = cls.__doc__ or cls.name  # Else `dataclass` takes milliseconds to write one.
     dataclasses.dataclass(init=False, eq=False, repr=False)(cls)
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     defaults = {field.name: field.default for field in fields}

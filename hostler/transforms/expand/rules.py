@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from hostler.ir import dims, dtypes, ops, symbolic
 from hostler.ir.builder import emit, emit_all, inline
@@ -11,8 +12,6 @@ from hostler.ir.emit import matrices, prims, regions
 from hostler.ir.graph import Graph, Value
 from hostler.ir.table import RuleTable
 from hostler.transforms import scatters
-from hostler.transforms.batching import vectorize
-from hostler.transforms.decompose import as_composite
 from hostler.transforms.expand import activations, determinants, windows
 from hostler.transforms.rewrite import graph_of_rule, rewrite
 
@@ -44,6 +43,8 @@ def _body_alone(op: ops.Wrapper, *operands: Value) -> Values:
 
 @EXPANSIONS.rule(ops.CompositeOp)
 def _composite(op: ops.CompositeOp, *operands: Value) -> Values:
+    from hostler.transforms.decompose import as_composite
+
     composite = as_composite(op, tuple(regions.types_of(operands)))
     return emit_all(composite, *operands)
 
@@ -64,7 +65,14 @@ def _lu_solve(op: ops.LuSolve, a: Value, lu: Value, order: Value, b: Value) -> V
 
 
 EXPANSIONS[ops.PseudoInverse] = lambda op, a, inverse: [inverse]
-EXPANSIONS[ops.Map] = vectorize.map_at_once
+EXPANSIONS[ops.Map] = lambda op, *operands: _vectorize().map_at_once(op, *operands)
+
+
+def _vectorize() -> Any:
+    """It loads every batching rule, which few programs need."""
+    from hostler.transforms.batching import vectorize
+
+    return vectorize
 
 
 def _runs_per_element(body: Graph, parameter_count: int) -> bool:
@@ -79,7 +87,7 @@ def _runs_per_element(body: Graph, parameter_count: int) -> bool:
 def _reduce(op: ops.Reduce, *operands: Value) -> Values | None:
     if op.axes and _runs_per_element(op.body, 2 * len(op.body.outputs)):
         return None
-    return vectorize.reduce_by_pairs(op, *operands)
+    return _vectorize().reduce_by_pairs(op, *operands)
 
 
 @EXPANSIONS.rule(ops.Sort)
@@ -90,7 +98,7 @@ def _sort(op: ops.Sort, *operands: Value) -> Values | None:
     if any(x.rank for x in captures) or not _runs_per_element(
         op.comparator, len(operands) + op.count
     ):
-        return vectorize.sort_by_network(op, *operands)
+        return _vectorize().sort_by_network(op, *operands)
 
     # Captured scalars ride along as arrays, which keeps the device's own sort.
     def goes_before(a: Values, b: Values) -> Value:

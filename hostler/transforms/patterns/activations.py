@@ -55,9 +55,20 @@ def find_activation(node: Node) -> Found | None:
         whole = found is not None and found.operand is body.inputs[0]
         return Found(found.name, node.operands[0], set()) if found and whole else None
     try:
-        return _Formula(result).read()
+        return _Formula(result).read() if _has_gate(node) else None
     except _NoFormula:
         return None
+
+
+def _has_gate(root: Node) -> bool:
+    """Most arithmetic has none, which is far quicker to see than to read it as a formula."""
+    nodes = [root]
+    for node in nodes:
+        if isinstance(node.op, _GATES):
+            return True
+        if isinstance(node.op, _ARITHMETIC) and len(nodes) <= 3 * MAX_NODES:
+            nodes += [x.node for x in node.operands if x.node and x.node not in nodes]
+    return False
 
 
 class _NoFormula(Exception):
