@@ -14,9 +14,8 @@ import numpy as np
 from hostler.compiler import mlir, mlir_types, modules
 from hostler.compiler.mlir import ir, stablehlo
 
-# Up to this many elements a GPU's time goes to the launch, and not to arithmetic in float64.
+# Up to this many divisors a GPU's time goes to the launch, and not to their float64 reciprocals.
 _FEW_ELEMENTS = 2**16
-_REPEATING = ("stablehlo.broadcast_in_dim", "stablehlo.constant")
 
 
 def may_need(bytecode: bytes) -> bool:
@@ -33,7 +32,7 @@ def keep_exact(module: mlir.Module, platform: str) -> None:
         with ir.InsertionPoint(op), op.location:
             if platform != "gpu" or not isinstance(type.element_type, ir.F32Type):
                 _hide_operands(op)
-            elif _maker(y) in _REPEATING or math.prod(type.shape) <= _FEW_ELEMENTS:
+            elif _splat(y) is not None or math.prod(_unrepeated(y).type.shape) <= _FEW_ELEMENTS:
                 op.result.replace_all_uses_with(_through_float64(x, y))
                 op.erase()
 
@@ -42,10 +41,15 @@ def _maker(x: Any) -> str:
     return "" if isinstance(x.owner, ir.Block) else str(x.owner.operation.name)
 
 
-def _splat(x: Any) -> float | None:
-    """The real number that every element is known to be."""
+def _unrepeated(x: Any) -> Any:
     while _maker(x) == "stablehlo.broadcast_in_dim":
         x = x.owner.operands[0]
+    return x
+
+
+def _splat(x: Any) -> float | None:
+    """The real number that every element is known to be."""
+    x = _unrepeated(x)
     if _maker(x) != "stablehlo.constant" or not isinstance(x.type.element_type, ir.FloatType):
         return None
     held = x.owner.attributes["value"]

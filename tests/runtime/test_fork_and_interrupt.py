@@ -121,7 +121,7 @@ def test_a_short_counted_loop_stays_in_the_callers_thread():
     assert interrupts.may_run_long(hlo(lambda x: hl.while_loop(lambda c: c[0] < 9, hl.exp, x)))
 
     def loop(step):
-        return lambda x: hl.fori_loop(0, 5000, lambda i, c: step(c) * i, x)
+        return lambda x: hl.fori_loop(0, 20000, lambda i, c: step(c) * i, x)
 
     assert not interrupts.may_run_long(hlo(lambda x: loop(hl.sin)(loop(hl.cos)(x))))
     assert interrupts.may_run_long(hlo(loop(loop(hl.cos))))

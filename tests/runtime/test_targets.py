@@ -153,3 +153,10 @@ def test_only_a_gpu_gets_a_barrier_between_a_result_and_a_print():
 
     found = [given(target, function, "f32[4]")[1].bytecode for target in (H100, CPU)]
     assert [b"optimization_barrier" in bytecode for bytecode in found] == [True, False]
+
+
+@pytest.mark.parametrize(("rows", "is_exact"), [(1, True), (2**16, True), (2**16 + 1, False)])
+def test_a_gpu_divides_in_float64_by_all_but_the_largest_divisors(rows, is_exact):
+    _, program = given(H100, hl.divide, f"f32[{rows},100000]", f"f32[{rows},1]")
+    with mlir.context():
+        assert ("f64" in str(mlir.deserialize(program.bytecode))) == is_exact
