@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -126,6 +127,7 @@ def integer_of_width(dtype: DType, signed: bool) -> DType:
     return BY_NAME[f"{'i' if signed else 'u'}{8 * dtype.itemsize}"]
 
 
+@functools.cache
 def finite_range(dtype: DType) -> tuple[Any, Any]:
     """The lowest and the highest finite value, as Python scalars."""
     if dtype == bool_:

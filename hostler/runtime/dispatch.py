@@ -27,6 +27,7 @@ Kwargs = dict[str, Any]
 # Many values of a static argument may share one executable, whose eviction then never comes.
 MAX_SIGNATURES = 4096
 _END = object()
+_place_of, _buffer_of = operator.attrgetter("_placed"), operator.attrgetter("_data")
 _new, _finds_nans = object.__new__, DEBUG_NANS.get
 
 
@@ -110,23 +111,18 @@ class Dispatcher:
     def _launcher(self, args: Args, kwargs: Kwargs) -> tuple[Launcher, list[Any]]:
         """Also gives the buffer, NumPy array or number of each leaf."""
         leaves, structure = self._flatten(args, kwargs)
-        sources: list[Any] = [x._placed if type(x) is Array else None for x in leaves]
-        if all(sources):
-            held = [x._data for x in leaves]
-        elif trees.has_new_dataclass(leaves):
-            return self._launcher(args, kwargs)
-        else:
+        try:
+            launcher = self._launchers[(structure, *map(_place_of, leaves))]
+            held = list(map(_buffer_of, leaves))
+        except (AttributeError, KeyError):
+            launcher = None
+        if launcher is None:
+            if trees.has_new_dataclass(leaves):
+                return self._launcher(args, kwargs)
             described = self._describe(args, kwargs, leaves)
             sources, held = [source for source, _ in described], [x for _, x in described]
-        key = (structure, *sources)
-        if (launcher := self._launchers.get(key)) is None:
-            with self._compiling:
-                launcher = self._launchers.get(key) or Launcher(
-                    self._callee(args, kwargs, sources), sources, self
-                )
-                self._launchers[key] = launcher
-                if len(self._launchers) > MAX_SIGNATURES:
-                    self._forget(next(iter(self._launchers.copy().values())).executable)
+            key = (structure, *sources)
+            launcher = self._launchers.get(key) or self._compile(key, args, kwargs, sources)
         if not kwargs and len(args) == len(leaves) and all(map(operator.is_, args, leaves)):
             path = [x._placed if type(x) is Array else _number_kind(x) for x in args]
             if all(path):
@@ -135,6 +131,17 @@ class Dispatcher:
                     node = node.setdefault(step, {})
                 node[_END] = launcher
         return launcher, held
+
+    def _compile(
+        self, key: Hashable, args: Args, kwargs: Kwargs, sources: list[Source]
+    ) -> Launcher:
+        with self._compiling:
+            launcher = self._launchers.get(key)
+            launcher = launcher or Launcher(self._callee(args, kwargs, sources), sources, self)
+            self._launchers[key] = launcher
+            if len(self._launchers) > MAX_SIGNATURES:
+                self._forget(next(iter(self._launchers.copy().values())).executable)
+        return launcher
 
     def _forget(self, executable: Executable) -> None:
         for key, launcher in self._launchers.copy().items():

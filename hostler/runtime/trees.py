@@ -19,6 +19,8 @@ from hostler.runtime.pjrt import TreeDef
 
 IsLeaf = Callable[[Any], bool] | None
 
+# Equal values of one of these types are alike in every way.
+_PLAIN = frozenset({int, bool, str, type(None)})
 _CONTAINERS = (tuple, list, set, frozenset, dict)
 _registry = pjrt.TreeRegistry()
 _registering = threading.Lock()
@@ -29,27 +31,30 @@ _leaf_types: set[type] = set()
 def fingerprint(x: Any, seen: dict[int, Any] | None = None) -> Hashable:
     """Tells apart static values that `==` does not, such as 1 and 1.0 within a dataclass."""
     cls: Any = type(x)
+    if cls in _PLAIN:
+        return cls
+    if isinstance(x, tuple):
+        return cls, *[kind if (kind := type(y)) in _PLAIN else fingerprint(y, seen) for y in x]
     if isinstance(x, numbers.Number):
         return cls, x == 0 and repr(x)
     seen = {} if seen is None else seen
-    if cls is str or cls.__eq__ is object.__eq__ or id(x) in seen:
+    if cls.__eq__ is object.__eq__ or id(x) in seen:
         return cls
-    if not isinstance(x, tuple | frozenset):
-        seen[id(x)] = x  # Objects may hold each other.
-    if isinstance(x, tuple | list):
-        return cls, *(fingerprint(item, seen) for item in x)
+    seen[id(x)] = x  # Objects may hold each other.
+    if isinstance(x, list):
+        return cls, fingerprint(tuple(x), seen)
     if isinstance(x, set | frozenset):
         return frozenset((item, fingerprint(item, seen)) for item in x)
     if isinstance(x, dict):
         return frozenset((key, fingerprint((key, item), seen)) for key, item in x.items())
     if dataclasses.is_dataclass(x):
         parts = [getattr(x, field.name, None) for field in dataclasses.fields(cls) if field.compare]
-        return cls, fingerprint(parts, seen)
+        return cls, fingerprint(tuple(parts), seen)
     # What its `==` reads is unknown. Walking what it holds may be slow, so only small parts count.
     parts = [getattr(x, name, None) for name in getattr(x, "__slots__", ())]
     parts += getattr(x, "__dict__", {}).values()
     short = [p for p in parts if not isinstance(p, _CONTAINERS) or len(p) <= 64]
-    return cls, fingerprint(short, seen)
+    return cls, fingerprint(tuple(short), seen)
 
 
 def number_keys(structure: TreeDef) -> tuple[Hashable, ...]:
