@@ -28,7 +28,7 @@ _known_types: set[type] = set()
 _leaf_types: set[type] = set()
 
 
-def fingerprint(x: Any, seen: dict[int, Any] | None = None) -> Hashable:
+def fingerprint(x: Any, seen: dict[int, Any] | None = None) -> Any:
     """Tells apart static values that `==` does not, such as 1 and 1.0 within a dataclass."""
     cls: Any = type(x)
     if cls in _PLAIN:
