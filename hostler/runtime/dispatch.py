@@ -27,7 +27,6 @@ Kwargs = dict[str, Any]
 # Many values of a static argument may share one executable, whose eviction then never comes.
 MAX_SIGNATURES = 4096
 _END = object()
-_place_of, _buffer_of = operator.attrgetter("_placed"), operator.attrgetter("_data")
 _new, _finds_nans = object.__new__, DEBUG_NANS.get
 
 
@@ -81,7 +80,8 @@ class Dispatcher:
                     return self._add_call(args, kwargs)
                 if launcher is None:
                     launcher, held = self._launcher(args, kwargs)
-                return launcher.run(held)
+                if not launcher.is_direct or _finds_nans():
+                    return launcher.run(held)
             except Error as error:
                 error.without_our_frames()
                 raise
@@ -112,8 +112,8 @@ class Dispatcher:
         """Also gives the buffer, NumPy array or number of each leaf."""
         leaves, structure = self._flatten(args, kwargs)
         try:
-            launcher = self._launchers[(structure, *map(_place_of, leaves))]
-            held = list(map(_buffer_of, leaves))
+            launcher = self._launchers[structure, *[x._placed for x in leaves]]
+            held = [x._data for x in leaves]
         except (AttributeError, KeyError):
             launcher = None
         if launcher is None:
