@@ -115,6 +115,7 @@ def test_derivatives_match_finite_differences(case, dtype, rng):
     np.testing.assert_allclose(second[1:], second[0], rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_vmap_matches_a_python_loop(case, rng):
     lanes = [case.inputs(rng, case.dtype) for _ in range(3)]
