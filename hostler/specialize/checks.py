@@ -20,6 +20,7 @@ from hostler.ir.builder import closed_graph
 from hostler.ir.emit import prims
 from hostler.ir.graph import Value
 from hostler.ir.types import TensorType
+from hostler.specialize.counted_loops import returned
 from hostler.specialize.kernels.effects import is_effect
 from hostler.specialize.kernels.swap import read_site
 from hostler.specialize.outcomes import Check
@@ -33,7 +34,7 @@ _FLAG = TensorType((), dtypes.bool_)
 def return_checks(module: Module, target: Target) -> list[Check]:
     """Returns them by their numbers, from 1. With none, they are left to host callbacks.
 
-    That is for a program that calls the host anyway, reports each NaN, or checks in a loop's test.
+    That is for a program that calls the host anyway, or reports each NaN.
     """
     listed = list(modules.operations(module))
     found = [_check_of(op, target) for op in listed if _is_named(op, "hostler.check")]
@@ -44,9 +45,9 @@ def return_checks(module: Module, target: Target) -> list[Check]:
     ):
         return []
     threader = _Threader(module, checks, target)
-    conditions = [op.regions[0].blocks[0] for op in listed if op.name == "stablehlo.while"]
-    if any(threader.slots_of(op) for block in conditions for op in block):
-        return []
+    for loop in [op for op in reversed(listed) if op.name == "stablehlo.while"]:
+        if any(threader.slots_of(op) for op in loop.regions[0].blocks[0]):
+            _rotate(loop)
     main = mlir.main_function(module)
     with ir.InsertionPoint.at_block_begin(main.entry_block), main.location:
         start = [
@@ -59,6 +60,37 @@ def return_checks(module: Module, target: Target) -> list[Check]:
     threader.thread_function(main, dict(enumerate(start)), flags)
     mlir.run_passes(module, ["symbol-dce"])
     return list(threader.checks)
+
+
+def _rotate(loop: Any) -> None:
+    """A condition cannot pass a state on, so it moves before the loop and to the body's end."""
+
+    def condition(values: Sequence[Any], before: Any) -> Any:
+        copy = loop.clone(ir.InsertionPoint(loop))
+        block = copy.regions[0].blocks[0]
+        for argument, value in zip(block.arguments, values, strict=True):
+            argument.replace_all_uses_with(value)
+        *steps, end = block.operations
+        for op in steps:
+            op.move_before(before)
+        holds = end.operands[0]
+        copy.erase()
+        return holds
+
+    body = loop.regions[1].blocks[0]
+    end, first = returned(body), condition(list(loop.operands), loop)
+    with ir.InsertionPoint(end), loop.location:
+        stablehlo.return_([*end.operands, condition(list(end.operands), end)])
+    end.erase()
+    operands = [*loop.operands, first]
+    types = [x.type for x in operands]
+    with ir.InsertionPoint(loop), loop.location:
+        rotated = ir.Operation.create(loop.name, types, operands, regions=2)
+        with ir.InsertionPoint(test := rotated.regions[0].blocks.append(*types)):
+            stablehlo.return_([test.arguments[len(types) - 1]])
+        body.append_to(rotated.regions[1])
+        rotated.regions[1].blocks[0].add_argument(first.type, loop.location)
+    modules.replace(loop, rotated)
 
 
 def _is_named(op: Any, name: str) -> bool:

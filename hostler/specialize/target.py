@@ -9,6 +9,7 @@ from hostler.specialize.shardings import MeshAxes
 Version = tuple[int, ...]
 # How the targets of custom calls start that run our own C++.
 CPP_PREFIX = "hostler$cpu$"
+NEEDS_PYTHON = "only Python can call it"
 
 
 class Target(NamedTuple):
@@ -27,6 +28,8 @@ class Target(NamedTuple):
     mesh: MeshAxes = ()
     # A GPU's. Our kernels divide their work by it, and are right with any number.
     multiprocessors: int = 132
+    # False for the C runner, which cannot reach what lives in jaxlib's extension modules.
+    has_python: bool = True
 
     def has(self, library: str) -> bool:
         return library in dict(self.libraries)

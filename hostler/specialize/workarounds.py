@@ -25,13 +25,19 @@ class Workaround(NamedTuple):
     platform: str | None = None
     # The first jaxlib without the fault, or None where none is known.
     fixed_in: Version | None = None
+    # The first with it. The C runner's CPU plugin is older than any jaxlib that hostler runs on.
+    since: Version = ()
     flags: tuple[tuple[str, Any], ...] = ()
     # Whether a program, given as bytecode, may meet the fault.
     is_at_risk: Callable[[bytes], bool] = lambda bytecode: True
 
     def applies_to(self, target: Target) -> bool:
         is_fixed = self.fixed_in is not None and target.jaxlib >= self.fixed_in
-        return self.platform in (None, target.platform) and not is_fixed
+        return (
+            self.platform in (None, target.platform)
+            and target.jaxlib >= self.since
+            and not is_fixed
+        )
 
 
 def _orders_reads_of_a_large_array(bytecode: bytes) -> bool:
@@ -51,6 +57,7 @@ WORKAROUNDS = [
         "test_a_product_that_feeds_a_reduction",
         "cpu",
         fixed_in=(0, 11),
+        since=(0, 9),
         flags=(("xla_cpu_experimental_ynn_fusion_type", _SINGLE_OPS),),
     ),
     Workaround(

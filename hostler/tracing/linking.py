@@ -15,7 +15,7 @@ from hostler.ir import dtypes, ops
 from hostler.ir.builder import emit, emit_all
 from hostler.ir.graph import Graph, Value
 from hostler.ir.types import TensorType, show_types
-from hostler.runtime.buckets import Padder
+from hostler.runtime.bucket_plan import Padder
 from hostler.runtime.launch import has_other_width, is_number_for
 from hostler.tracing import program, tracer, values
 from hostler.tracing.debugging import check

@@ -8,7 +8,7 @@ from hostler.errors import Error
 from hostler.ir import symbolic
 from hostler.ir.gc_pause import no_collection
 from hostler.ir.graph import Graph
-from hostler.runtime.buckets import CannotPad
+from hostler.runtime.bucket_plan import CannotPad
 from hostler.transforms import patterns
 from hostler.transforms.padding import NoRule, pad_graph
 from hostler.transforms.pipeline import prepare

@@ -59,7 +59,7 @@ class Family:
 def _if_it_takes(callee: Callee | str, parameters: Sequence[Parameter]) -> Callee | str:
     if isinstance(callee, Callee):
         try:
-            callee.buckets.signature.bind(list(map(type_of, parameters)))
+            callee.buckets.plan.signature.bind(list(map(type_of, parameters)))
         except ShapeError as error:
             return f"the shapes are exact: {error.message}"
     return callee

@@ -15,6 +15,7 @@ from hostler.ir.graph import Value
 from hostler.ir.types import TensorType
 from hostler.specialize.kernels.table import NOT_OURS, Site, kernel
 from hostler.specialize.kernels.vendor_call import VendorCall, column_major
+from hostler.specialize.target import NEEDS_PYTHON
 
 Values = list[Value]
 
@@ -37,6 +38,8 @@ def _refusal(op_class: type[ops.Op] | None) -> Callable[[Site], str | None]:
             return "it takes f32, f64, c64 and c128"
         if not all(0 < type.size < 2**31 for type in site.operands):
             return "it takes from 1 to 2**31 elements"
+        if not site.target.has_python:
+            return NEEDS_PYTHON
         if site.target.platform == "gpu" and not site.target.has("cusolver"):
             return "it is not installed"
         return None

@@ -64,11 +64,11 @@ struct Call {
 static void run(const Call& call);
 
 extern "C" EXPORTED XLA_FFI_Error* hostler_handler(XLA_FFI_CallFrame* frame) {
-  // XLA first asks which version of its API the handler was built for.
+  // XLA first asks which version of its API the handler needs, and ignores one that needs a later
+  // version than its own. The C runner's plugin has 0.2, and is older than any jaxlib's header.
   if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
     auto* asked = reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata;
-    asked->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR,
-                          XLA_FFI_API_MINOR};
+    asked->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, 0, 2};
     asked->traits = 0;
     asked->state_type_id = XLA_FFI_UNKNOWN_TYPE_ID;
   } else {

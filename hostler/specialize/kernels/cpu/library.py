@@ -91,20 +91,25 @@ def arguments_for(name: str) -> list[str]:
 
 
 def load(name: str) -> int:
-    """The address of the library's FFI handler. It comes from the disk cache, or is built."""
+    """The address of the library's FFI handler."""
     try:
-        key = _key(name)
-        if disk_cache.is_on() and (stored := disk_cache.read(key)) is not None:
-            # It may have been built on a system with another C library.
-            with contextlib.suppress(OSError):
-                return _handler_in(stored)
-        built = build(arguments_for(name), _texts.get(name, ""))
-        handler = _handler_in(built)
+        # One from the disk cache may have been built on a system with another C library.
+        with contextlib.suppress(OSError):
+            return _handler_in(compiled(name))
+        return _handler_in(compiled(name, afresh=True))
     except (OSError, AttributeError) as error:
         raise BuildFailure(f"the C++ library cannot be loaded: {error}") from None
+
+
+def compiled(name: str, afresh: bool = False) -> bytes:
+    """The shared object. It comes from the disk cache, or is built."""
+    key = _key(name)
+    if not afresh and disk_cache.is_on() and (stored := disk_cache.read(key)) is not None:
+        return stored
+    built = build(arguments_for(name), _texts.get(name, ""))
     if disk_cache.is_on():
         disk_cache.write(key, built)
-    return handler
+    return built
 
 
 def _key(name: str) -> str:
