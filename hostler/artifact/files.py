@@ -98,7 +98,7 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
     except OSError as error:
         raise ArtifactError(f"cannot write {path}: {error.strerror or error}") from None
     # Not every file system can put a folder on the disk.
-    with contextlib.suppress(OSError), _descriptor(final.parent, os.O_RDONLY) as folder:
+    with contextlib.suppress(OSError), descriptor(final.parent, os.O_RDONLY) as folder:
         os.fsync(folder)
 
 
@@ -128,7 +128,7 @@ def clear_leftovers(
     with contextlib.suppress(OSError):
         for name in filter(names.fullmatch, os.listdir(folder)):
             flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
-            with contextlib.suppress(OSError), _descriptor(folder / name, flags) as file:
+            with contextlib.suppress(OSError), descriptor(folder / name, flags) as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 # Only now, since until its writer let go the file could still become needed.
                 if not is_needed(name):
@@ -146,9 +146,9 @@ def remove(path: PathLike) -> None:
 
 
 @contextlib.contextmanager
-def _descriptor(path: Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags)
+def descriptor(path: Path, flags: int) -> Iterator[int]:
+    opened = os.open(path, flags)
     try:
-        yield descriptor
+        yield opened
     finally:
-        os.close(descriptor)
+        os.close(opened)

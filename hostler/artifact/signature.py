@@ -97,6 +97,18 @@ class Signature:
             for name, xs in self.defaults
         }
 
+    def inputs_of(self, parameters: Iterable[int | str]) -> tuple[int, ...]:
+        """The positions of the arrays in those parameters, by name or by number, that it has."""
+        named, count = set(parameters), len(self.parameters)
+        return tuple(
+            sorted(
+                position
+                for number, (name, tree) in enumerate(self.parameters)
+                if {name, number, number - count} & named
+                for position in leaves(tree)
+            )
+        )
+
     def bind(self, given: Sequence[TensorType]) -> dict[str, dims.Size]:
         """The value of each named size in a call. Raises unless the arguments fit."""
         names = [port.name for port in self.inputs]
@@ -223,6 +235,16 @@ def require_sizes(given: Iterable[str], names: Iterable[str]) -> None:
     known = sorted(set(names))
     for name in set(given).difference(known):
         raise ArgumentError(f"there is no size {name}", f"there is {', '.join(known) or 'none'}")
+
+
+def check_donated(donated: Iterable[int | str], signatures: Iterable[Signature]) -> None:
+    known: set[int | str] = set()
+    for signature in signatures:
+        names = [name for name, _ in signature.parameters]
+        known.update(names, range(-len(names), len(names)))
+    for parameter in donated:
+        if parameter not in known:
+            raise ArgumentError(f"the model has no parameter {parameter!r} to donate")
 
 
 def type_to_json(type: TensorType) -> dict[str, Any]:

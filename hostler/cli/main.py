@@ -162,6 +162,43 @@ def quantize(
 
 
 @app.command()
+def prepare(
+    file: File,
+    output: Annotated[Path, typer.Option("-o", "--output", help="The folder.")],
+    device: Annotated[str, typer.Option(help="cpu or gpu.")] = "cpu",
+    arch: Annotated[
+        str | None, typer.Option(help="avx512, avx2 or plain; or as in sm_90. This machine's.")
+    ] = None,
+    size: Annotated[list[str] | None, typer.Option(help="As in n=1:128 or batch=8.")] = None,
+    buckets: Annotated[list[str] | None, typer.Option(help="Capacities, as in n=32,128.")] = None,
+    entry: Annotated[list[str] | None, typer.Option(help="Only this entry point.")] = None,
+    donate: Annotated[list[str] | None, typer.Option(help="A parameter to overwrite.")] = None,
+    weights: Weights = None,
+    kernels: KernelChoice = Kernels.auto,
+) -> None:
+    """Write a folder that a C program runs with no Python. It may hold machine code."""
+    from hostler.preparation import prepare, targets
+
+    ranges, capacities = sources.ranges_from(size or ()), sources.capacities_from(buckets or ())
+    target = targets.target_for(device, arch)
+    with _working(f"reading {file}"):
+        artifact = sources.artifact(file) if sources.is_source(file) else hl.Artifact.read(file)
+    with _working(f"preparing {output}"):
+        entries = prepare.prepare(
+            artifact if weights is None else artifact.with_weights(weights),
+            output,
+            target,
+            ranges=ranges,
+            buckets=capacities,
+            names=entry or (),
+            donated=donate or (),
+            kernels=kernels.value,
+        )
+    title = f"{output} is prepared for the {target.platform.upper()} ({targets.arch_of(target)})"
+    _show([title, *reports.preparation(entries)])
+
+
+@app.command()
 def run(
     file: File,
     inputs: Inputs = None,

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
 from hostler.display import table
+
+if TYPE_CHECKING:
+    from hostler.preparation.entries import PreparedEntry
 
 _KINDS = {
     "bundle": "a bundle",
@@ -65,3 +68,20 @@ def quantization(outcomes: dict[str, str]) -> list[str]:
         f"{outcome} ({', '.join(found[:2])}{f' and {len(found) - 2} more' * (len(found) > 2)})"
         for outcome, found in sorted(names.items())
     ]
+
+
+def preparation(entries: Sequence[PreparedEntry]) -> Iterator[str]:
+    """For each entry point: its buckets, its kernels, and what it does without."""
+    for entry in entries:
+        programs = [prepared.program for prepared in entry.buckets]
+        yield f"{entry.name}: {len(programs)} program{'s' * (len(programs) > 1)}"
+        padded = [dict(prepared.bucket.padded) for prepared in entry.buckets]
+        for size in padded[0]:
+            yield f"  {size} is padded to {', '.join(map(str, sorted({p[size] for p in padded})))}"
+        yield from (f"  {size} is exact: {reason}" for size, reason in entry.exact.items())
+        choices = [choice for program in programs for choice in program.choices]
+        if kernels := sorted({choice.kernel for choice in choices if choice.kernel}):
+            yield f"  kernels: {'; '.join(kernels)}"
+        refused = [choice for choice in choices if choice.is_refused]
+        yield from sorted({f"  {x.site} runs in its portable form: {x.reason}" for x in refused})
+        yield from sorted({f"  {loss}" for program in programs for loss in program.losses})

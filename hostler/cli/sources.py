@@ -102,3 +102,23 @@ def sizes_from(options: Sequence[str]) -> dict[str, int]:
             raise typer.BadParameter(f"write --size batch=8, not {option!r}")
         sizes[found[1]] = int(found[2])
     return sizes
+
+
+def ranges_from(options: Sequence[str]) -> dict[str, tuple[int, int]]:
+    ranges = {}
+    for option in options:
+        found = re.fullmatch(r"(\w+)=([0-9]{1,18})(?::([0-9]{1,18}))?", "".join(option.split()))
+        if found is None:
+            raise typer.BadParameter(f"write --size n=1:128 or batch=8, not {option!r}")
+        ranges[found[1]] = int(found[2]), int(found[3] or found[2])
+    return ranges
+
+
+def capacities_from(options: Sequence[str]) -> dict[str, list[int]]:
+    capacities = {}
+    for option in options:
+        found = re.fullmatch(r"(\w+)=([0-9]{1,18}(,[0-9]{1,18})*)", "".join(option.split()))
+        if found is None:
+            raise typer.BadParameter(f"write --buckets n=32,128, not {option!r}")
+        capacities[found[1]] = list(map(int, found[2].split(",")))
+    return capacities

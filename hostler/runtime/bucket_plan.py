@@ -77,8 +77,14 @@ class BucketPlan:
     def keep_exact(self, refusal: CannotPad) -> None:
         self.exact = dict.fromkeys(refusal.names, refusal.reason) | self.exact
 
-    def ends(self, ranges: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
-        """The lowest and the highest value of each size. One with no range takes its bounds."""
+    def ends(self, ranges: Mapping[str, Any], hint: str) -> dict[str, tuple[int, int]]:
+        """The lowest and the highest value of each size. One with no range takes its bounds.
+
+        `hint` says how to give a range, with {} for the name.
+        """
+        for name, symbol in self._capacities.symbols.items():
+            if name not in ranges and symbol.upper is None:
+                raise ArgumentError(f"the size {name} has no upper bound", hint.format(name))
         return {name: self._ends(name, ranges) for name in self._capacities.symbols}
 
     def covering(self, ends: Mapping[str, tuple[int, int]]) -> list[dict[str, int]]:
@@ -109,8 +115,6 @@ class BucketPlan:
     def _ends(self, name: str, ranges: Mapping[str, Any]) -> tuple[int, int]:
         symbol = self._capacities.symbols[name]
         given = ranges.get(name, (symbol.lower, symbol.upper))
-        if name not in ranges and symbol.upper is None:
-            raise ArgumentError(f"the size {name} has no upper bound", f"write {name}=(1, 128)")
         match (given, given) if is_size(given) else given:
             case (low, high) if is_size(low) and is_size(high) and symbol.lower <= high >= low:
                 if symbol.upper is None or high <= symbol.upper:

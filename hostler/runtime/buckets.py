@@ -114,7 +114,7 @@ class Buckets:
 
     def warm(self, ranges: Mapping[str, Any]) -> list[Callable[[], object]]:
         """A job for each bucket that these sizes need. The largest, which serves all, is first."""
-        ends, (device, _) = self.plan.ends(ranges), self.place()
+        ends, (device, _) = self.plan.ends(ranges, "write {}=(1, 128)"), self.place()
         if not isinstance(device, Device):
             raise ArgumentError("a model on a mesh has no buckets to warm")
         return [

@@ -13,8 +13,7 @@ import numpy as np
 from hostler.artifact import artifact, files, ties
 from hostler.artifact.artifact import Artifact, Weights
 from hostler.artifact.mapped import Stored
-from hostler.artifact.signature import Entry, require_sizes, symbols
-from hostler.artifact.signature import leaves as leaves_of
+from hostler.artifact.signature import Entry, check_donated, require_sizes, symbols
 from hostler.errors import ArgumentError, ArtifactError, TraceError, user_facing, warn
 from hostler.ir.ops import Split
 from hostler.ir.types import TensorType
@@ -60,13 +59,7 @@ class EntryPoint(Dispatcher):
         result_tree, positions = tree_json.structure_of(signature.result)
         if positions != sorted(positions):
             raise ArtifactError(f"the results of {name!r} are not in the order of their tree")
-        inputs = sorted(
-            position
-            for number, (parameter, tree) in enumerate(signature.parameters)
-            if {parameter, number, number - len(signature.parameters)} & set(donated)
-            for position in leaves_of(tree)
-        )
-        options = dataclasses.replace(options, donated=tuple(inputs))
+        options = dataclasses.replace(options, donated=signature.inputs_of(donated))
         own = [weights[weight] for weight in signature.weights]
         self._listed, self._defaults = buckets, {}
         for parameter, arrays in signature.default_arrays().items():
@@ -361,7 +354,7 @@ def load(
     donated: list[int | str] = []
     for given in (donate_argnums, donate_argnames):
         donated += [given] if isinstance(given, int | str) else given
-    _check_donated(donated, entries)
+    check_donated(donated, (e.signature for e in entries.values() if e.signature))
     inputs = [type for e in entries.values() if e.signature for type in e.signature.input_types]
     listed = capacities.checked(buckets, [symbol.name for symbol in symbols(inputs)])
     where = mesh or (device and devices.resolve(device))
@@ -374,13 +367,3 @@ def _splits_for(entries: Mapping[str, Entry], mesh: Mesh) -> dict[str, Split]:
     for port in (port for s in signatures for port in (*s.inputs, *s.outputs)):
         placement.on_mesh(port.sharding, mesh, port.type, repr(port.name))
     return {name: split for s in signatures for name, split in s.weight_shardings}
-
-
-def _check_donated(donated: Sequence[int | str], entries: Mapping[str, Entry]) -> None:
-    known: set[int | str] = set()
-    for entry in entries.values():
-        names = [name for name, _ in entry.signature.parameters] if entry.signature else []
-        known.update(names, range(-len(names), len(names)))
-    for parameter in donated:
-        if parameter not in known:
-            raise ArgumentError(f"the model has no parameter {parameter!r} to donate")

@@ -23,6 +23,7 @@ from jaxlib import version as _version
 from jaxlib import xla_client as _xla_client
 
 from hostler.compiler import mlir
+from hostler.runtime.protobuf import field
 
 _jax: Any = importlib.import_module("jaxlib._jax")
 xla_client: Any = _xla_client
@@ -305,20 +306,12 @@ class Plan(NamedTuple):
     open_results: tuple[bool, ...] | None = None
 
 
-def _field(number: int, content: bytes) -> bytes:
-    """A protocol buffer's field of fewer than 128 bytes, whose number is below 2,048."""
-    tag = number << 3 | 2
-    return (
-        bytes([tag] if tag < 128 else [tag & 127 | 128, tag >> 7]) + bytes([len(content)]) + content
-    )
-
-
 def _compile_options(plan: Plan) -> Any:
     options, flags = xla_client.CompileOptions(), dict(plan.flags)
     if extra := flags.pop("xla_backend_extra_options", None):
         # No override sets this map, so its entry is merged into the build's debug options.
-        key, value = extra.encode().split(b"=")
-        merged = _field(3, _field(3, _field(500, _field(1, key) + _field(2, value))))
+        key, value = extra.split("=")
+        merged = field(3, field(3, field(500, field(1, key) + field(2, value))))
         options = options.ParseFromString(options.SerializeAsString() + merged)
     ids = np.array([[device.id for device in plan.devices]])
     options.device_assignment = xla_client.DeviceAssignment.create(ids)

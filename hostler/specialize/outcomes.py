@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from hostler.ir.types import TensorType
 
+NONE_IS_BETTER = "no kernel is better"
+
 
 class Choice(NamedTuple):
     """What became of a site: the kernel that runs, or None and why the portable form does."""
@@ -14,6 +16,11 @@ class Choice(NamedTuple):
     operands: tuple[TensorType, ...]
     kernel: str | None
     reason: str = ""
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether the device has a kernel for such a site, and none took this one."""
+        return self.kernel is None and not self.reason.startswith(NONE_IS_BETTER)
 
 
 class Check(NamedTuple):

@@ -13,6 +13,7 @@ from typing import Any
 from hostler.compiler import mlir, modules
 from hostler.specialize.target import Target
 
+FLAG = "xla_backend_extra_options"
 _LIMIT, _DEFAULT_BYTES = "xla_cpu_small_while_loop_byte_threshold", 2**10
 # Beyond this many, the separate kernels have better vector code.
 _MOST_ELEMENTS = 128
@@ -35,7 +36,7 @@ def tune(module: mlir.Module) -> tuple[dict[str, Any], list[str]]:
     limit = max((_step_bytes(loop, functions) for loop in loops), default=0)
     if limit <= _DEFAULT_BYTES:
         return {}, []
-    flags = {"xla_backend_extra_options": f"{_LIMIT}={limit}"}
+    flags = {FLAG: f"{_LIMIT}={limit}"}
     return flags, ["a loop over small arrays may be one kernel"]
 
 

@@ -33,11 +33,8 @@ class Workaround(NamedTuple):
 
     def applies_to(self, target: Target) -> bool:
         is_fixed = self.fixed_in is not None and target.jaxlib >= self.fixed_in
-        return (
-            self.platform in (None, target.platform)
-            and target.jaxlib >= self.since
-            and not is_fixed
-        )
+        is_faulty = target.jaxlib >= self.since and not is_fixed
+        return self.platform in (None, target.platform) and is_faulty
 
 
 def _orders_reads_of_a_large_array(bytecode: bytes) -> bool:

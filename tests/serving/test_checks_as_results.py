@@ -75,6 +75,23 @@ def test_a_check_in_the_condition_of_a_loop_still_fails():
         count(np.float32(7))
 
 
+def test_nested_conditions_check_every_step_with_no_callback():
+    def drain(x):
+        def step(state):
+            rest = hl.while_loop(lambda y: positive(y) > 10, lambda y: y - 11, state[0])
+            return rest - 4, state[1] + 1
+
+        return hl.while_loop(lambda state: positive(state[0]) > 2, step, (x, 0))
+
+    model = hl.load(hl.export(drain, "f32[]"))
+    assert "xla_ffi_python" not in model["main"].optimized_hlo(np.float32(1))
+    assert [x.item() for x in model(np.float32(31))] == [1, 2]
+    assert [x.item() for x in model(np.float32(2))] == [2, 0]
+    for start, first in [(-5, -5), (22, 0), (18, -1)]:
+        with pytest.raises(hl.CheckError, match=f"not positive: {first}"):
+            model(np.float32(start))
+
+
 def test_the_program_grows_in_proportion_to_its_checks():
     def layers(count):
         def run(x):

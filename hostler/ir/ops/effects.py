@@ -21,7 +21,7 @@ NAN_MESSAGE = "the first NaN arose in "
 _SPEC = re.compile(r"(.?[<>=^])?[-+ ]?z?#?0?\d{0,2}[,_]?(\.\d{1,2})?[bdeEfFgGoxX%]?")
 
 
-def _fields(template: str, count: int) -> Iterator[tuple[str, list[int], str]]:
+def template_fields(template: str, count: int) -> Iterator[tuple[str, list[int], str]]:
     """(text, the operand that follows it if any, its spec). Fields are operand numbers, no more.
 
     `{0/2}` is the corner of operand 0 whose shape operand 2 gives. Padding writes that.
@@ -46,7 +46,7 @@ def _fields(template: str, count: int) -> Iterator[tuple[str, list[int], str]]:
 def with_trimmed_fields(template: str, shapes: Mapping[int, int]) -> str:
     """The template, with each operand in `shapes` cut to the shape that another one gives."""
     parts = []
-    for text, at, spec in _fields(template, 10_000):
+    for text, at, spec in template_fields(template, 10_000):
         numbers = [at[0], shapes[at[0]]] if at and at[0] in shapes else at
         field = f"{{{'/'.join(map(str, numbers))}:{spec}}}" if at else ""
         parts.append(text.replace("{", "{{").replace("}", "}}") + field)
@@ -63,7 +63,7 @@ def fill_template(template: str, arrays: Sequence[np.ndarray[Any, Any]]) -> str:
             array, formatter={"all": lambda x: format(np.asarray(x).item(), spec)}
         )
 
-    listed = _fields(template, len(arrays))
+    listed = template_fields(template, len(arrays))
     return "".join(
         text + (show(spec, *(arrays[n] for n in at)) if at else "") for text, at, spec in listed
     )

@@ -26,7 +26,7 @@ from hostler.specialize.kernels.effects import call_host, is_effect
 from hostler.specialize.kernels.gpu import inlining
 from hostler.specialize.kernels.gpu import matchers as gpu_matchers  # noqa: F401
 from hostler.specialize.kernels.table import KERNELS, MATCHERS, Kernel, Match, Site, read_site
-from hostler.specialize.outcomes import Choice
+from hostler.specialize.outcomes import NONE_IS_BETTER, Choice
 from hostler.specialize.target import CPP_PREFIX, Target
 
 _SITES = ("stablehlo.composite", "stablehlo.cholesky", "stablehlo.triangular_solve")
@@ -141,7 +141,7 @@ class Swapper:
             except Error as error:
                 refusal = f"it cannot be built: {error.message}"
             refusals.append(f"{kernel.title}: {refusal}")
-        reason = "; ".join(refusals) or f"no kernel is better on the {site.target.platform.upper()}"
+        reason = "; ".join(refusals) or f"{NONE_IS_BETTER} on the {site.target.platform.upper()}"
         self.choices.append(Choice(site.name, site.operands, None, reason))
         return False
 
