@@ -24,10 +24,10 @@ def prepare(
     target: Target,
     *,
     ranges: Mapping[str, tuple[int, int]],
-    buckets: Mapping[str, Sequence[int]],
-    names: Sequence[str],
-    donated: Sequence[str],
-    kernels: str,
+    buckets: capacities.Requested = None,
+    names: Sequence[str] = (),
+    donated: Sequence[str] = (),
+    kernels: str = "auto",
 ) -> list[PreparedEntry]:
     """With no `names`, it takes every entry point that can be called."""
     held, weights = artifact._contents.entries, artifact.weights

@@ -1,4 +1,4 @@
-"""Specializes one bucket, and takes out of it what only Python could serve."""
+"""Specializes one bucket, as the files that the C runner gives to a plugin."""
 
 from __future__ import annotations
 
@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 from hostler.artifact import versions
 from hostler.artifact.signature import Entry
-from hostler.compiler import mlir, mlir_types, modules
-from hostler.errors import ArtifactError
+from hostler.compiler import mlir
 from hostler.ir import dtypes
 from hostler.ir.types import TensorType
-from hostler.preparation import compile_options
+from hostler.preparation import compile_options, rewrites
 from hostler.preparation.folder import Part, part
 from hostler.runtime import buffers, devices, program_cache
 from hostler.specialize import small_loops, tuning
@@ -24,9 +23,6 @@ from hostler.specialize.kernels.cpu import library
 from hostler.specialize.outcomes import Check, Choice
 from hostler.specialize.target import Target
 
-_PRINT = "hostler.debug_print"
-# How the targets start that jaxlib's extension modules register.
-_PYTHON_CALLS = ("lapack_", "cusolver_", "cu_", "xla_ffi_python", "xla_python")
 # The first to take a kernel's attributes as a dictionary.
 _OLDEST_VERSION = "1.3.0"
 
@@ -54,8 +50,8 @@ class ProgramWriter:
 
     def write(self, entry: Entry, input_types: Sequence[TensorType], options: Options) -> Program:
         losses = []
-        if _PRINT.encode() in entry.bytecode:
-            entry = dataclasses.replace(entry, bytecode=_without_prints(entry.bytecode))
+        if rewrites.PRINT.encode() in entry.bytecode:
+            entry = dataclasses.replace(entry, bytecode=rewrites.without_prints(entry.bytecode))
             losses.append("debug_print prints nothing")
         program = self._specialize(entry, input_types, options)
         if self._target.platform == "cpu":
@@ -65,9 +61,13 @@ class ProgramWriter:
         if flags.pop(small_loops.FLAG, None):
             losses.append("a loop over small arrays is not made one kernel, so it runs slower")
         kernels = {name: self._libraries[name] for name in library.names_in(program.bytecode)}
-        shown = [_shown_as(type) for check in program.checks for type in check.shown]
+        shown = [rewrites.shown_as(type) for check in program.checks for type in check.shown]
         state = [TensorType((), dtypes.int32), *shown] if program.checks else []
-        write = functools.partial(_for_plugin, program.bytecode, kernels, shown)
+        # A process may open folders whose kernels have one name and different code.
+        renamed = {name: kernel.name for name, kernel in kernels.items()}
+        write = functools.partial(
+            rewrites.for_plugin, program.bytecode, self._target, renamed, shown
+        )
         try:
             bytecode = write(version := _OLDEST_VERSION)
         except mlir.MlirFailure:
@@ -100,50 +100,3 @@ class ProgramWriter:
         if len(self._failures) > len(refused):
             return self._specialize(entry, input_types, options)
         return program
-
-
-def _without_prints(bytecode: bytes) -> bytes:
-    """A print's portable form does nothing."""
-    with mlir.context():
-        module = mlir.deserialize(bytecode)
-        functions = modules.functions(module)
-        for op in list(modules.operations(module)):
-            if op.name == "stablehlo.composite" and modules.text_of(op, "name") == _PRINT:
-                mlir.inline(op, functions[modules.text_of(op, "decomposition")])
-        return mlir.serialize(module, mlir.NEWEST_VERSION)
-
-
-def _shown_as(type: TensorType) -> TensorType:
-    """C has no type for a narrow float."""
-    is_narrow = type.dtype in dtypes.FLOAT and type.dtype.itemsize < 4
-    return type.with_dtype(dtypes.float32) if is_narrow else type
-
-
-def _for_plugin(
-    bytecode: bytes, kernels: dict[str, Part], shown: Sequence[TensorType], version: str
-) -> bytes:
-    with mlir.context():
-        module = mlir.deserialize(bytecode)
-        for op in modules.operations(module):
-            if op.name != "stablehlo.custom_call":
-                continue
-            if (name := modules.text_of(op, "call_target_name")).startswith(_PYTHON_CALLS):
-                raise ArtifactError(
-                    f"the program holds the custom call {name!r}, which only Python can make",
-                    "if it is another producer's file, pass it through `hostler compile` first",
-                )
-            if name in kernels:
-                # A process may open folders whose kernels have one name and different code.
-                modules.set_text(op, "call_target_name", kernels[name].name)
-        _convert_last_results(mlir.main_function(module), shown)
-        return mlir.serialize(module, version)
-
-
-def _convert_last_results(main: mlir.ir.Operation, types: Sequence[TensorType]) -> None:
-    *_, end = main.entry_block.operations
-    with mlir.ir.InsertionPoint(end), main.location:
-        for index, type in enumerate(types, len(end.operands) - len(types)):
-            wanted = mlir_types.tensor_type(type)
-            end.operands[index] = mlir.stablehlo.convert(wanted, end.operands[index])
-        type = mlir.ir.FunctionType.get(main.type.inputs, [y.type for y in end.operands])
-        main.attributes["function_type"] = mlir.ir.TypeAttr.get(type)

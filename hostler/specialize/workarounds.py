@@ -87,6 +87,13 @@ WORKAROUNDS = [
         fixed_in=(0, 12),
     ),
     Workaround(
+        "constants are folded as unsigned in a comparison, and lose NaN in a minimum or a maximum",
+        "preparation/rewrites.py hides each constant from MLIR's folder",
+        "test_arithmetic_on_constants_is_that_of_arguments",
+        "cpu",
+        fixed_in=(0, 10),
+    ),
+    Workaround(
         "a dynamic slice of a dynamic slice is merged into one, which loses a clamp",
         "compiler/lowering/structure.py puts a barrier between them",
         "test_a_dynamic_slice_of_a_dynamic_slice_clamps_twice",
