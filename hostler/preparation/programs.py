@@ -95,7 +95,7 @@ class ProgramWriter:
             for name, built in [(n, builders.submit(library.compiled, n)) for n in untried]:
                 try:
                     self._libraries[name] = part("kernel", [built.result()])
-                except library.BuildFailure as failure:
+                except (library.BuildFailure, OSError) as failure:
                     self._failures[name] = str(failure)
         if len(self._failures) > len(refused):
             return self._specialize(entry, input_types, options)

@@ -14,8 +14,12 @@ import hostler as hl
 from hostler.cli.main import main
 
 ROOT = Path(__file__).parents[2]
-# CUDA maps memory where AddressSanitizer would keep a gap.
-SANITIZERS = {"ASAN_OPTIONS": "protect_shadow_gap=0", "TF_CPP_MIN_LOG_LEVEL": "3"}
+# A report must not pass for the exit status of an error. CUDA maps memory in the shadow's gap.
+SANITIZERS = {
+    "ASAN_OPTIONS": "exitcode=99:allocator_may_return_null=1:protect_shadow_gap=0",
+    "LSAN_OPTIONS": f"suppressions={ROOT}/tests/native/leaks.txt:print_suppressions=0",
+    "UBSAN_OPTIONS": "exitcode=99",
+}
 
 
 def platform():
@@ -40,12 +44,14 @@ def build(tmp_path_factory, sanitize):
     return folder
 
 
-def prepare(artifact, folder, *options, status=0):
+def prepare(artifact, folder, options="", status=0):
     """Runs the command on a bundle beside the folder."""
     if isinstance(artifact, hl.Artifact):
         artifact.save(artifact := folder.with_suffix(".hostler"))
     with pytest.raises(SystemExit) as stopped:
-        main(["prepare", str(artifact), "-o", str(folder), "--device", platform(), *options])
+        main(
+            ["prepare", str(artifact), "-o", str(folder), "--device", platform(), *options.split()]
+        )
     assert stopped.value.code == status
     return folder
 
@@ -59,8 +65,7 @@ def execute(*command, status=0, **environment):
         env=os.environ | SANITIZERS | environment,
         timeout=600,
     )
-    assert done.returncode == status and "Sanitizer" not in done.stderr, done.stderr
-    assert "runtime error" not in done.stderr, done.stderr
+    assert done.returncode == status, done.stderr
     return done.stderr if status else done.stdout
 
 

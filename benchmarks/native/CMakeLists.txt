@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.21)
+project(hostler_benchmark LANGUAGES C)
+
+if(NOT TARGET hostler)
+  add_subdirectory(../../native native)
+endif()
+add_executable(serve serve.c ../../native/run/npy.c)
+target_include_directories(serve PRIVATE ../../native/run)
+target_compile_definitions(serve PRIVATE _GNU_SOURCE)
+target_link_libraries(serve PRIVATE hostler)
