@@ -92,7 +92,7 @@ hostler_status copy_to_device(const Plugin* plugin, const hostler_array* array, 
                               PJRT_Buffer** buffer) {
   const hostler_buffer* source = array->buffer;
   if (!source) return pad_to_device(plugin, type_of(array), array->data, padded, buffer);
-  char* elements;
+  char* elements = NULL;
   TRY(copy_to_host(plugin, source->held, source->type, source->padded, &elements));
   const hostler_status status = pad_to_device(plugin, source->type, elements, padded, buffer);
   free(elements);

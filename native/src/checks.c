@@ -45,7 +45,7 @@ static void add_element(hostler_dtype dtype, const char* element, const Piece* p
 
 static hostler_status add_array(const Plugin* plugin, PJRT_Buffer* buffer, Type corner, Type padded,
                                 const Piece* piece) {
-  char* elements;
+  char* elements = NULL;
   TRY(copy_to_host(plugin, buffer, corner, padded, &elements));
   const size_t step = element_bytes(corner.dtype), count = bytes_of(corner) / step;
   if (corner.rank) add_to_message("[");
@@ -63,7 +63,7 @@ static hostler_status read_integers(const Plugin* plugin, PJRT_Buffer* buffer, T
                                     size_t count, int64_t* numbers) {
   const size_t step = element_bytes(type.dtype);
   if (!is_integer(type.dtype) || bytes_of(type) != count * step) return HOSTLER_OK;
-  char* elements;
+  char* elements = NULL;
   TRY(copy_to_host(plugin, buffer, type, type, &elements));
   for (size_t i = 0; i < count; ++i) {
     numbers[i] = (int64_t)integer_at(type.dtype, elements + i * step);
