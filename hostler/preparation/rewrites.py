@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from hostler.compiler.mlir import ir, stablehlo
 from hostler.errors import ArtifactError
 from hostler.ir import dtypes
 from hostler.ir.types import TensorType
+from hostler.specialize.kernels.gpu.source import PTX_CALL
 from hostler.specialize.target import Target
 
 PRINT = "hostler.debug_print"
@@ -46,20 +48,26 @@ def for_plugin(
         module = mlir.deserialize(bytecode)
         for op in list(modules.operations(module)):
             if op.name == "stablehlo.custom_call":
-                _rename_call(op, renamed)
+                _fit_call(op, renamed)
             elif op.name in ("stablehlo.constant", "stablehlo.iota") and target.jaxlib < (0, 10):
                 _hide_from_folding(op)
         _convert_last_results(mlir.main_function(module), shown)
         return mlir.serialize(module, version)
 
 
-def _rename_call(call: Any, renamed: Mapping[str, str]) -> None:
+def _fit_call(call: Any, renamed: Mapping[str, str]) -> None:
     if (name := modules.text_of(call, "call_target_name")).startswith(_PYTHON_CALLS):
         raise ArtifactError(
             f"the program holds the custom call {name!r}, which only Python can make",
             "if it is another producer's file, pass it through `hostler compile` first",
         )
     modules.set_text(call, "call_target_name", renamed.get(name, name))
+    if name == PTX_CALL:
+        # A driver refuses PTX of a later version than its own, whatever it holds. Our kernels need
+        # nothing that the first driver of CUDA 13 lacks.
+        config = modules.text_of(call, "backend_config")
+        config = re.sub(r"\.version 9\.[0-9]+", ".version 9.0", config)
+        modules.set_text(call, "backend_config", config)
 
 
 def _hide_from_folding(constant: Any) -> None:

@@ -1,5 +1,6 @@
 """`hostler prepare`: what it writes and says. None of this needs the runner, or a GPU."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -94,7 +95,7 @@ def test_a_kernel_is_machine_code_in_the_folder_unless_it_cannot_be_built(
     assert kernels() == 0 and "'no-such-compiler' cannot be run" in capsys.readouterr().out
 
 
-@pytest.mark.skipif(not nvrtc.version(), reason="NVRTC is not installed")
+@pytest.mark.skipif(nvrtc.version() < 13000, reason="NVRTC 13 is not installed")
 def test_a_gpu_that_is_not_here_gets_cudnn_and_our_kernels(prepared, capsys):
     def mixed(q, x, a):
         return hl.nn.attention(q, q, q, causal=True), hl.cumsum(x, axis=1), hl.linalg.qr(a)[1]
@@ -105,6 +106,7 @@ def test_a_gpu_that_is_not_here_gets_cudnn_and_our_kernels(prepared, capsys):
     assert "cuSOLVER geqrf and orgqr: only Python can call it" in capsys.readouterr().out
     (program,) = folder.glob("program-*")
     assert versions.readable_version(program.read_bytes()) == "1.3.0"
+    assert set(re.findall(rb"\.version ([0-9.]+)", program.read_bytes())) == {b"9.0"}
 
 
 def test_a_custom_call_into_python_is_refused(tmp_path, capsys):
