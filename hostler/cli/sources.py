@@ -105,12 +105,14 @@ def sizes_from(options: Sequence[str]) -> dict[str, int]:
 
 
 def ranges_from(options: Sequence[str]) -> dict[str, tuple[int, int]]:
-    ranges = {}
+    ranges: dict[str, tuple[int, int]] = {}
     for option in options:
         found = re.fullmatch(r"(\w+)=([0-9]{1,18})(?::([0-9]{1,18}))?", "".join(option.split()))
         if found is None:
             raise typer.BadParameter(f"write --size n=1:128 or batch=8, not {option!r}")
-        ranges[found[1]] = int(found[2]), int(found[3] or found[2])
+        ends = int(found[2]), int(found[3] or found[2])
+        if ends[0] > ends[1] or ranges.setdefault(found[1], ends) != ends:
+            raise typer.BadParameter(f"give {found[1]} one range, from its lowest to its highest")
     return ranges
 
 

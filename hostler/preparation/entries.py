@@ -47,11 +47,7 @@ def prepare_entry(
     signature, ends = plan.signature, plan.ends(ranges, "write --size {}=1:128")
     single = [size for size, (low, high) in ends.items() if low == high]
     plan.keep_exact(CannotPad(single, ""))
-    if len(single) == len(ends):
-        # It says which constraint these sizes miss.
-        fixed = {size: ends[size][0] for size in single}
-        signature.bind([type.substitute(fixed) for type in signature.input_types])
-    elif not signature.knows_outputs:
+    if len(single) < len(ends) and not signature.knows_outputs:
         raise ArtifactError(
             f"the sizes of the results of {name!r} are not known, so it takes no range of sizes",
             "pass the file through `hostler compile` first",
@@ -72,8 +68,8 @@ def prepare_entry(
         except CannotPad as refusal:
             plan.keep_exact(refusal)
     if not prepared:
-        needs = (f"it needs {small} <= {large}" for small, large, _ in signature.constraints)
-        raise ArgumentError(f"no sizes in these ranges suit {name!r}", *needs)
+        needs = (f"it needs {a} <= {b}, for {why}" for a, b, why in signature.constraints)
+        raise ArgumentError(f"none of these sizes suit {name!r}", *needs)
     if not signature.knows_outputs:
         found = zip(signature.outputs, prepared[0].program.results, strict=False)
         outputs = tuple(port._replace(type=type) for port, type in found)

@@ -19,11 +19,11 @@ from hostler.ir.ops.effects import template_fields
 from hostler.ir.types import TensorType
 from hostler.preparation import formulas, targets
 from hostler.preparation.entries import PreparedBucket, PreparedEntry
-from hostler.preparation.folder import Part, part
+from hostler.preparation.folder import MAGIC, Part, part
 from hostler.specialize.outcomes import Check
 from hostler.specialize.target import Target
 
-MAGIC, FORMAT_VERSION = b"HOSTLERP", 1
+FORMAT_VERSION = 1
 # The position, from 1, is the `hostler_dtype` of native/include/hostler.h.
 DTYPES = (
     *("bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64"),

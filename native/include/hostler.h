@@ -120,12 +120,13 @@ const void* hostler_file(const hostler_model* model, const char* name, size_t* s
 // Compiles every program on all cores, or loads it from the cache, so that no call waits for that.
 hostler_status hostler_warm(hostler_model* model);
 
-// Starts a run. Unless the program has checks, it may return before the run has ended. Inputs that
-// are left off the end take their defaults. After a failure `outputs` is as it was.
+// Runs an entry point. On a GPU, unless the program has checks, it may return before the run has
+// ended. Inputs left off the end take their defaults. A failure leaves `outputs` alone.
 hostler_status hostler_call(hostler_model* model, const char* entry, const hostler_array* inputs,
                             size_t input_count, hostler_array* outputs, size_t output_count);
 
-// Copies an array of yours to the model's device, to be given to many calls.
+// Copies an array of yours to the model's device, to be given to many calls. That saves nothing if
+// they pad it, since each then copies it through the host.
 hostler_status hostler_upload(hostler_model* model, const hostler_array* source,
                               hostler_array* uploaded);
 

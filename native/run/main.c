@@ -2,10 +2,12 @@
 #include <errno.h>
 #include <getopt.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "npy.h"
 
@@ -57,10 +59,10 @@ static void run(hostler_model* model, const char* name, char** paths, size_t cou
   hostler_array* inputs = allocate(count * sizeof *inputs);
   hostler_array* outputs = allocate(entry->output_count * sizeof *outputs);
   for (size_t i = 0; i < count; ++i) inputs[i] = read_npy(paths[i], entry->inputs[i].dtype);
+  if (mkdir(folder, 0777) && errno != EEXIST) stop("cannot make %s: %s", folder, strerror(errno));
   if (hostler_call(model, name, inputs, count, outputs, entry->output_count)) {
     stop("%s", hostler_error());
   }
-  if (mkdir(folder, 0777) && errno != EEXIST) stop("cannot make %s: %s", folder, strerror(errno));
   for (size_t i = 0; i < entry->output_count; ++i) {
     char* path;
     if (asprintf(&path, "%s/%zu.npy", folder, i) < 0) stop("out of memory");
@@ -71,6 +73,15 @@ static void run(hostler_model* model, const char* name, char** paths, size_t cou
   for (size_t i = 0; i < count; ++i) free_npy(&inputs[i]);
   free(inputs);
   free(outputs);
+}
+
+// The library goes on without a cache that it cannot write, but here the cache is the point.
+static void warm(hostler_model* model, const char* folder, const char* cache) {
+  char own[PATH_MAX];
+  snprintf(own, sizeof own, "%s/cache", folder);
+  if (!cache) cache = own;
+  if (*cache && access(cache, W_OK)) stop("cannot write the cache %s: %s", cache, strerror(errno));
+  if (hostler_warm(model)) stop("%s", hostler_error());
 }
 
 int main(int count, char** words) {
@@ -92,9 +103,8 @@ int main(int count, char** words) {
   // XLA's failures reach us as errors, so its log is only noise.
   setenv("TF_CPP_MIN_LOG_LEVEL", "3", 0);
   hostler_model* model;
-  if (hostler_open(words[optind], plugin, cache, &model) || (warms && hostler_warm(model))) {
-    stop("%s", hostler_error());
-  }
+  if (hostler_open(words[optind], plugin, cache, &model)) stop("%s", hostler_error());
+  if (warms) warm(model, words[optind], cache);
   if (output) {
     run(model, entry, words + optind + 1, (size_t)(count - optind - 1), output);
   } else {

@@ -35,9 +35,7 @@ void stop(const char* format, ...) {
   vfprintf(stderr, format, arguments);
   fputc('\n', stderr);
   va_end(arguments);
-  // The plugin's threads may be at work, and its destructors would pull the ground from them.
-  fflush(NULL);
-  _exit(1);
+  exit(1);
 }
 
 void* allocate(size_t bytes) {
@@ -124,13 +122,17 @@ static __int128 integer_in(hostler_dtype dtype, const char* element) {
   return n;
 }
 
-// Between integers, from float32 to bfloat16, and from a Python float, as `hostler run` does.
+static bool is_whole(hostler_dtype dtype) { return dtype >= HOSTLER_I8 && dtype <= HOSTLER_U64; }
+
+static bool is_wide(hostler_dtype dtype) { return dtype == HOSTLER_F32 || dtype == HOSTLER_F64; }
+
+// Between integers, from float32 to bfloat16, and from a number to a float.
 static void convert(const char* path, hostler_array* array, hostler_dtype wanted) {
   const hostler_dtype given = array->dtype;
-  const bool are_integers = strchr("iu", kind_of(given)) && strchr("iu", kind_of(wanted));
+  const bool are_integers = is_whole(given) && is_whole(wanted);
   const bool is_brain = given == HOSTLER_F32 && wanted == HOSTLER_BF16;
-  const bool is_number = given == HOSTLER_F64 && wanted == HOSTLER_F32 && !array->rank;
-  if (given == wanted || !wanted || !(are_integers || is_brain || is_number)) return;
+  const bool is_number = !array->rank && (is_whole(given) || is_wide(given)) && is_wide(wanted);
+  if (given == wanted || !(are_integers || is_brain || is_number)) return;
   const size_t from = width_of(given), to = width_of(wanted), count = hostler_bytes(array) / from;
   char* converted = allocate(count * to);
   for (size_t i = 0; i < count; ++i) {
@@ -143,7 +145,10 @@ static void convert(const char* path, hostler_array* array, hostler_dtype wanted
       memcpy(converted + i * to, element + 2, 2);
       is_exact = !element[0] && !element[1];
     } else {
-      *(float*)converted = (float)*(const double*)element;
+      const double x = is_whole(given)        ? (double)integer_in(given, element)
+                       : given == HOSTLER_F32 ? *(const float*)element
+                                              : *(const double*)element;
+      memcpy(converted, wanted == HOSTLER_F32 ? (const void*)&(float){(float)x} : &x, to);
     }
     if (!is_exact) stop("element %zu of %s does not fit the input's dtype exactly", i, path);
   }

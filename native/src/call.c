@@ -94,11 +94,15 @@ static hostler_status run(Call* call) {
   TRY(gather_operands(call));
   call->results = calloc(program->result_count + 1, sizeof *call->results);
   if (!call->results) return out_of_memory();
+  PJRT_Event* finished = NULL;
   PJRT_ExecuteOptions options = {.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE};
   ARGUMENTS(LoadedExecutable_Execute, start, .executable = executable, .options = &options,
             .argument_lists = (PJRT_Buffer* const* const*)&call->operands, .num_devices = 1,
-            .num_args = call->operand_count, .output_lists = &call->results);
+            .num_args = call->operand_count, .output_lists = &call->results,
+            .device_complete_events = plugin->is_gpu ? NULL : &finished);
   TRY(CALL(plugin->api, LoadedExecutable_Execute, start, "run the program"));
+  // A CPU's run would crash if the process ended meanwhile, on the plugin's destroyed statics.
+  TRY(await_event(plugin->api, finished, "run the program"));
   const size_t count = call->entry->face->output_count;
   if (program->check_count) TRY(report_checks(plugin, program, count, call->results));
   for (size_t i = 0; i < count; ++i) {

@@ -3,9 +3,9 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -101,6 +101,8 @@ hostler_status hostler_open(const char* path, const char* plugin, const char* ca
         HOSTLER_BAD_FOLDER, "cannot open the folder %s: %s", path,
         errno == ENOTDIR ? "it is a file; give what `hostler prepare` writes" : strerror(errno));
   }
+  // `prepare` holds the lock while it replaces the files.
+  flock(folder, LOCK_SH);
   hostler_model* model = malloc(sizeof *model);
   if (model) *model = (hostler_model){.cache = -1};
   const hostler_status status =

@@ -1,5 +1,7 @@
 // scenarios NAME FOLDER: uses the library as a program would, on the folder of conftest.py.
 #include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "service.h"
 
@@ -124,7 +126,7 @@ static void donation(hostler_model* model) {
   hostler_release((hostler_array[]){state, other, twice[0]}, 3);
 }
 
-// Each model is closed while its run may still read the weights.
+// On a GPU, each model is closed while its run may still read the weights.
 static void closing(hostler_model* first) {
   const int32_t ones[4] = {1, 1, 1, 1};
   int32_t found[4];
@@ -178,6 +180,26 @@ static void growth(hostler_model* model) {
   printf("%td\n", (ptrdiff_t)(__sanitizer_get_current_allocated_bytes() - before));
 }
 
+// For a folder with a long run and no weights, which nothing else would wait for.
+static void leaving(hostler_model* model) {
+  hostler_array y;
+  SUCCEEDS(hostler_call(model, NULL, &HOST(HOSTLER_I32, 0, NULL, &(int32_t){100}), 1, &y, 1));
+  hostler_release(&y, 1);
+}
+
+// XLA would abort if it could not map an executable.
+static void crowding(hostler_model* model) {
+  long limit;
+  FILE* setting = fopen("/proc/sys/vm/max_map_count", "r");
+  REQUIRE(setting && fscanf(setting, "%ld", &limit) == 1 && !fclose(setting));
+  const size_t page = (size_t)getpagesize(), size = (size_t)(limit - 4000) * page;
+  char* pages = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  for (size_t at = 0; at < size; at += 2 * page) REQUIRE(!mprotect(pages + at, page, PROT_READ));
+  FAILS(hostler_warm(model), HOSTLER_OUT_OF_MEMORY, "memory mappings");
+  munmap(pages, size);
+  SUCCEEDS(hostler_warm(model));
+}
+
 int main(int count, char** words) {
 #define SCENARIO(name) \
   {                    \
@@ -186,8 +208,9 @@ int main(int count, char** words) {
   const struct {
     const char* name;
     void (*run)(hostler_model* model);
-  } scenarios[] = {SCENARIO(listing), SCENARIO(bad_calls), SCENARIO(chaining), SCENARIO(donation),
-                   SCENARIO(closing), SCENARIO(threads),   SCENARIO(growth)};
+  } scenarios[] = {SCENARIO(listing),  SCENARIO(bad_calls), SCENARIO(chaining),
+                   SCENARIO(donation), SCENARIO(closing),   SCENARIO(threads),
+                   SCENARIO(growth),   SCENARIO(leaving),   SCENARIO(crowding)};
   REQUIRE(count == 3);
   for (size_t i = 0; i < sizeof scenarios / sizeof *scenarios; ++i) {
     if (strcmp(scenarios[i].name, words[1])) continue;

@@ -26,8 +26,8 @@ def test_it_lists_the_entry_points(built, service):
 
 
 def test_an_array_is_read_however_numpy_saved_it(built, service, run, tmp_path):
-    for x in (np.asfortranarray(X), X.astype(">f4")):
-        np.testing.assert_array_equal(run(service, x, 2.0, options=ENTRY)[0], SPREAD, strict=True)
+    for given in [(np.asfortranarray(X), 2.0), (X.astype(">f4"), 2)]:
+        np.testing.assert_array_equal(run(service, *given, options=ENTRY)[0], SPREAD, strict=True)
     with open(path := tmp_path / "X.NPY", "wb") as file:
         np.lib.format.write_array(file, X, (3, 0))
     execute(built / "hostler-run", service, path, "-o", tmp_path / "a b", *ENTRY)
@@ -112,6 +112,8 @@ def test_the_cache_is_used_and_may_be_elsewhere_or_off(prepared, run, tmp_path):
     folder = prepared(lambda x: -x, "f32[]")
     for cache in ("", tmp_path / "no/such", tmp_path / "other"):
         assert run(folder, 2.0, options=["--cache", cache]) == [-2]
+    unwritable = ["--warm", "--cache", tmp_path / "no/such"]
+    assert "cannot write the cache" in run(folder, 2.0, options=unwritable, status=1)
     (stored,) = (tmp_path / "other").iterdir()
     written = stored.stat().st_ino
     assert run(folder, 2.0, options=["--cache", tmp_path / "other"]) == [-2]

@@ -2,9 +2,11 @@
 
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
+import hostler as hl
 from tests.native.runner import ROOT, execute, platform
 
 MUTATIONS = 10_000
@@ -15,6 +17,22 @@ MUTATIONS = 10_000
 )
 def test_a_scenario_holds(scenario, built, service):
     execute(built / "scenarios", scenario, service)
+
+
+def test_a_program_may_end_while_a_run_goes_on(built, prepared):
+    def churn(steps):
+        start = hl.eye(256) * steps
+        return hl.fori_loop(0, steps, lambda _, x: hl.tanh(x @ x), start)
+
+    folder = prepared(churn, "i32[]")
+    for _ in range(4):
+        execute(built / "scenarios", "leaving", folder)
+
+
+def test_a_process_that_is_short_of_mappings_gets_an_error(built, service, cpu_only):
+    if int(Path("/proc/sys/vm/max_map_count").read_text()) > 2**20:
+        pytest.skip("the limit is out of reach")
+    execute(built / "scenarios", "crowding", service)
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """`hostler prepare`: what it writes and says. None of this needs the runner, or a GPU."""
 
+import os
 import re
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,8 @@ from hostler.artifact import files, versions
 from hostler.compiler import mlir, modules
 from hostler.specialize.kernels.gpu import nvrtc
 from tests.native import runner
+
+PIPED = {"stdout": subprocess.PIPE, "text": True, "env": os.environ | runner.SANITIZERS}
 
 
 def contents(folder):
@@ -28,10 +32,11 @@ def custom_calls(folder):
     [
         ("", 1, "write --size n=1:128"),
         ("--size n=1:8 --size m=2", 1, "there is no size m"),
-        ("--size n=9:8", 1, "not (9, 8)"),
+        ("--size n=9:8", 2, "from its lowest to its highest"),
+        ("--size n=4 --size n=5", 2, "one range"),
         ("--size n=1..8", 2, "write --size n=1:128"),
         ("--size n=1", 1, "needs 3 <= n"),
-        ("--size n=0:2 --buckets n=2", 1, "no sizes in these ranges"),
+        ("--size n=0:2 --buckets n=2", 1, "none of these sizes suit 'main'"),
         ("--size n=1:8 --buckets n=0,8", 1, "positive ints"),
         ("--size n=1:8 --buckets n", 2, "write --buckets"),
         ("--size n=8 --entry other", 1, "there is 'main'"),
@@ -50,12 +55,35 @@ def test_preparing_again_replaces_only_its_own_files(prepared):
     first = contents(folder := prepared(lambda x: -x, "f32[n]", options="--size n=1:32"))
     (folder / "cache").mkdir()
     compiled = [folder / "cache" / f"{name}.0123abcd" for name in first if "program" in name]
-    for path in (*compiled, folder / "notes.txt"):
+    for path in (*compiled, foreign := folder / f"weights-{'0' * 32}.safetensors"):
         path.write_text("kept")
     prepared(lambda x: -x, "f32[n]", options="--size n=1:16")
     second = contents(folder)
-    assert second.pop("notes.txt") and len(first.keys() - second.keys()) == 1
+    assert second.pop(foreign.name) and len(first.keys() - second.keys()) == 1
     assert sorted(path.exists() for path in compiled) == [False, True]
+
+
+def test_another_programs_manifest_is_not_overwritten(tmp_path, capsys):
+    (folder := tmp_path / "deploy").mkdir()
+    (folder / "manifest.bin").write_bytes(b"mine")
+    runner.prepare(hl.export(lambda x: -x, "f32[]"), folder, status=1)
+    assert "not hostler's" in capsys.readouterr().err
+    assert contents(folder) == {"manifest.bin": b"mine"}
+
+
+def test_an_open_waits_for_the_files_to_be_replaced(built, prepared, monkeypatch):
+    folder, remove, opening = prepared(lambda x: -x, "f32[]"), files.remove, []
+
+    def open_meanwhile(path):
+        if Path(path).parent == folder and not opening:
+            opening.append(subprocess.Popen([built / "hostler-run", folder], **PIPED))
+            with pytest.raises(subprocess.TimeoutExpired):
+                opening[0].wait(1)
+        remove(path)
+
+    monkeypatch.setattr(files, "remove", open_meanwhile)
+    prepared(lambda renamed: -renamed, "f32[2]")
+    assert "renamed f32[2]" in opening[0].communicate()[0]
 
 
 def test_a_failed_write_leaves_the_old_folder_whole(prepared, run, monkeypatch):
