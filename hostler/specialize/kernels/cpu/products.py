@@ -28,6 +28,8 @@ MOST_PRODUCTS = 4
 LEAST_WEIGHTS, LEAST_SIDE = 2**14, 16
 # Beyond this, XLA's float32 product is as near to the processor's peak as ours.
 MOST_FLOAT32_ROWS = 48
+# In the C runner's plugin, with [out, in] weights, it takes up to twice as long as our AVX-512.
+MOST_ROWS_IN_PLUGIN = 1024
 _OPS = ("stablehlo.dot_general", "stablehlo.composite")
 
 
@@ -59,7 +61,9 @@ def _library(product: Product, target: Target) -> str | None:
     if len(product.weight) == 2:
         macros["GROUP"] = inputs // product.weight[1].type.shape[1]
     source = "few_rows" if rows <= FEW_ROWS else "many_rows"
-    if stored == dtypes.float32 and (not library.is_wide(target) or rows > MOST_FLOAT32_ROWS):
+    is_slow = target.jaxlib < (0, 10) and library.instruction_set(target) == "avx512"
+    most = MOST_ROWS_IN_PLUGIN if is_slow and product.by_output else MOST_FLOAT32_ROWS
+    if stored == dtypes.float32 and (not library.is_wide(target) or rows > most):
         return None
     # With the processor's bfloat16 instructions, XLA is twice as quick, and widens nothing.
     types = [dtype_of(x) for x in (product.x, product.op.results[0])]
