@@ -165,19 +165,26 @@ static void threads(hostler_model* cached) {
   hostler_close(model);
 }
 
-// The heap's growth also shows what the plugin holds for us, which no leak report would.
-static void growth(hostler_model* model) {
-  unsigned seed = 0;
-  size_t before = 0;
-  for (int call = -2000; call < 10000; ++call) {
-    if (call == 0) before = __sanitizer_get_current_allocated_bytes();
+// A plugin keeps records of up to a few thousand runs, and then drops them. So the heap goes up and
+// down, and only its lowest point says what is kept for good.
+static size_t heap_floor(hostler_model* model) {
+  size_t lowest = SIZE_MAX;
+  for (unsigned seed = 0, call = 0; call < 5000; ++call) {
     (call % 5 ? check_spread : check_failure)(model, &seed);
-    if (call % 1000 == 0) {
-      bad_calls(model);
-      donation(model);
-    }
+    if (call % 100 == 0) bad_calls(model);
+    const size_t used = __sanitizer_get_current_allocated_bytes();
+    if (used < lowest) lowest = used;
   }
-  printf("%td\n", (ptrdiff_t)(__sanitizer_get_current_allocated_bytes() - before));
+  return lowest;
+}
+
+// Over 10,000 calls. It also shows memory that can still be reached, which no leak report would.
+static void growth(hostler_model* model) {
+  SUCCEEDS(hostler_warm(model));
+  heap_floor(model);
+  const size_t before = heap_floor(model);
+  heap_floor(model);
+  printf("%td\n", (ptrdiff_t)(heap_floor(model) - before));
 }
 
 // For a folder with a long run and no weights, which nothing else would wait for.
