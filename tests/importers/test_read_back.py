@@ -21,6 +21,7 @@ def exported(case, dtype, inputs):
 
 
 @pytest.mark.parametrize("case", CASES, ids=repr)
+@pytest.mark.sampled
 def test_an_op_comes_back_from_its_symbolic_export(case):
     rng = np.random.default_rng(zlib.crc32(case.name.encode()))
     inputs = case.inputs(rng, case.dtype)

@@ -117,6 +117,7 @@ def test_derivatives_match_finite_differences(case, dtype, rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=repr)
+@pytest.mark.sampled
 def test_vmap_matches_a_python_loop(case, rng):
     lanes = [case.inputs(rng, case.dtype) for _ in range(3)]
     count = len(case.args)

@@ -209,6 +209,7 @@ def test_eager_results_are_numpys(group, rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.sampled
 def test_batched_results_are_numpys_lane_by_lane(group, rng):
     lanes = [inputs(rng), inputs(rng)]
     batched = hl.jit(hl.vmap(functools.partial(evaluate, group, hl)))
@@ -220,6 +221,7 @@ def test_batched_results_are_numpys_lane_by_lane(group, rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.sampled
 def test_one_artifact_gives_numpys_results_at_each_size(group, rng):
     artifact = hl.export(functools.partial(evaluate, group, hl), "f64[n,4]", "f64[n,3,4]")
     model = hl.load(artifact)
@@ -230,6 +232,7 @@ def test_one_artifact_gives_numpys_results_at_each_size(group, rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.sampled
 def test_both_derivative_modes_match_finite_differences(group, rng):
     point, direction, step = inputs(rng), inputs(rng), 1e-6
     ahead, behind = (

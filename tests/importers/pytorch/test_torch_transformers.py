@@ -22,6 +22,7 @@ CUDNN = "cuDNN flash attention"
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled
 def test_one_file_matches_pytorch_at_three_shapes(name, tmp_path):
     module, specs = torch_models.seeded(name)
     hl.from_torch(module, **specs).save(tmp_path / "m.hostler")
