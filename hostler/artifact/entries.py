@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hostler.artifact.signature import MALFORMED, Entry, Port, Signature, plain_signature
-from hostler.compiler import mlir, mlir_types, modules, platforms, refine
+from hostler.compiler import mlir, mlir_types, modules, platforms, refine, zero_divisors
 from hostler.compiler.mlir import Module
 from hostler.compiler.modules import functions, rename, set_text, text_of, unused_name
 from hostler.errors import ArtifactError, CompileError
@@ -122,6 +122,7 @@ def fixed_entry(
         with mlir.context():
             module, results = open_entry(entry), entry.signature.output_types
             if any(call.startswith(_XLA_DYNAMIC) for call in modules.custom_calls(module)):
+                zero_divisors.guard(module)
                 mlir.run_passes(module, refine.argument_passes(input_types))
                 module = mlir.refine_as_xla_does(module)
                 results = refine.result_types(module)

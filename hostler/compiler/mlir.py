@@ -9,6 +9,7 @@ import io
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxlib import version as _version
 from jaxlib.mlir import ir as _ir
 from jaxlib.mlir import passmanager
 from jaxlib.mlir._mlir_libs import _jax_mlir_ext
@@ -27,6 +28,7 @@ MlirValue = Any
 
 NEWEST_VERSION: str = stablehlo.get_current_version()
 OLDEST_VERSION: str = stablehlo.get_minimum_version()
+FOLDS_ZERO_DIVISORS: bool = _version.__version_info__ < (0, 11, 2)
 
 
 class MlirFailure(Exception):

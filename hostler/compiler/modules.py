@@ -53,6 +53,18 @@ def maker(value: Any) -> str:
     return "" if isinstance(value.owner, ir.Block) else str(value.owner.operation.name)
 
 
+def splat_of(value: Any) -> float | None:
+    """The real number that every element is known to be."""
+    while maker(value) in ("stablehlo.broadcast_in_dim", "stablehlo.dynamic_broadcast_in_dim"):
+        value = value.owner.operands[0]
+    is_real = isinstance(value.type.element_type, ir.FloatType | ir.IntegerType)
+    if maker(value) != "stablehlo.constant" or not is_real:
+        return None
+    held = value.owner.attributes["value"]
+    is_splat = isinstance(held, ir.DenseElementsAttr) and held.is_splat
+    return float(held.get_splat_value().value) if is_splat else None
+
+
 def location_of(location: Any) -> Location | None:
     """The innermost file and line."""
     found = re.search(rb'"([^"]+)":([0-9]+):', str(location).encode())

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hostler.compiler import mlir, mlir_types, modules
+from hostler.compiler import mlir, mlir_types, modules, zero_divisors
 from hostler.compiler.mlir import Module, func, ir, stablehlo
 from hostler.errors import ArtifactError, ShapeError
 from hostler.ir.types import TensorType, show_types
@@ -31,6 +31,7 @@ def fix_sizes(module: Module, input_types: Sequence[TensorType]) -> list[TensorT
     """
     _separate_calls(module, mlir.main_function(module))
     _copy_constants_to_calls(module)
+    zero_divisors.guard(module)
     try:
         mlir.run_passes(module, [*argument_passes(input_types), "stablehlo-refine-shapes"])
         _size_bitcasts(module)

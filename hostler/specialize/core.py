@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hostler.artifact.signature import Entry
-from hostler.compiler import mlir, mlir_types, modules, platforms
+from hostler.compiler import mlir, mlir_types, modules, platforms, zero_divisors
 from hostler.errors import ArgumentError
 from hostler.ir.ops import NATIVE_PREFIX, RECORD_PREFIX
 from hostler.ir.types import TensorType
@@ -105,7 +105,9 @@ def specialize(
     branches = platforms.BY_PLATFORM.encode() in bytecode
     divides, has_rows = division.may_need(bytecode), in_place.may_need(bytecode)
     has_products = precision.may_need(bytecode, target)
-    mends = divides or has_rows or has_products
+    # Fixing the sizes guards the divisors too.
+    guards = not symbolic and zero_divisors.may_need(bytecode)
+    mends = divides or guards or has_rows or has_products
     if not any((symbolic, options.donated, has_sites, tunes, joins, mesh, branches, mends)):
         return Specialized(bytecode, output_types, workarounds.flags_for(target, bytecode))
     # These load with the first program that may need them.
@@ -138,6 +140,8 @@ def specialize(
             swapper.run(matches)
         if divides or swapper.swapped:
             division.keep_exact(module, target.platform)
+        if guards:
+            zero_divisors.guard(module)
         if has_products:
             precision.use_default(module)
         if has_rows:

@@ -13,6 +13,7 @@ import numpy as np
 
 from hostler.compiler import mlir, mlir_types, modules
 from hostler.compiler.mlir import ir, stablehlo
+from hostler.compiler.modules import splat_of
 
 # Up to this many divisors a GPU's time goes to the launch, and not to their float64 reciprocals.
 _FEW_ELEMENTS = 2**16
@@ -32,7 +33,7 @@ def keep_exact(module: mlir.Module, platform: str) -> None:
         with ir.InsertionPoint(op), op.location:
             if platform != "gpu" or not isinstance(type.element_type, ir.F32Type):
                 _hide_operands(op)
-            elif _splat(y) is not None or math.prod(_unrepeated(y).type.shape) <= _FEW_ELEMENTS:
+            elif splat_of(y) is not None or math.prod(_unrepeated(y).type.shape) <= _FEW_ELEMENTS:
                 op.result.replace_all_uses_with(_through_float64(x, y))
                 op.erase()
 
@@ -43,23 +44,11 @@ def _unrepeated(x: Any) -> Any:
     return x
 
 
-def _splat(x: Any) -> float | None:
-    """The real number that every element is known to be."""
-    x = _unrepeated(x)
-    if modules.maker(x) != "stablehlo.constant" or not isinstance(
-        x.type.element_type, ir.FloatType
-    ):
-        return None
-    held = x.owner.attributes["value"]
-    is_splat = isinstance(held, ir.DenseElementsAttr) and held.is_splat
-    return float(held.get_splat_value().value) if is_splat else None
-
-
 def _loses_nothing(x: Any, y: Any) -> bool:
     """For a reciprocal, a divisor such as 8, and a softmax, whose exponentials are rounded."""
-    fraction, exponent = math.frexp(_splat(y) or 0)
+    fraction, exponent = math.frexp(splat_of(y) or 0)
     is_power = abs(fraction) == 0.5 and abs(exponent) < 14
-    return is_power or _splat(x) == 1 or modules.maker(x) == "stablehlo.exponential"
+    return is_power or splat_of(x) == 1 or modules.maker(x) == "stablehlo.exponential"
 
 
 def _hide_operands(op: Any) -> None:

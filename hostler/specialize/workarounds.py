@@ -94,6 +94,12 @@ WORKAROUNDS = [
         fixed_in=(0, 10),
     ),
     Workaround(
+        "folding an integer division by a constant 0 kills the process",
+        "compiler/zero_divisors.py divides by another number there, and selects the result",
+        "test_an_integer_divisor_may_fold_to_zero",
+        fixed_in=(0, 11, 2),
+    ),
+    Workaround(
         "a dynamic slice of a dynamic slice is merged into one, which loses a clamp",
         "compiler/lowering/structure.py puts a barrier between them",
         "test_a_dynamic_slice_of_a_dynamic_slice_clamps_twice",

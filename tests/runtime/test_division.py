@@ -1,4 +1,4 @@
-"""A float division is rounded once, as NumPy's is, whatever is known of its divisor."""
+"""A division gives what NumPy's does, whatever is known of its divisor."""
 
 import numpy as np
 import pytest
@@ -87,3 +87,40 @@ def test_a_reciprocal_or_a_product_of_divisors_does_not_leave_the_range():
     x = np.float32([3e38, 1.5e38])
     found = hl.jit(lambda x, y: (x / 3e38, x / x[0], x / y / y))(x, np.float32([1e20, 1e20]))
     np.testing.assert_allclose(found, [[1, 0.5], [1, 0.5], [0.03, 0.015]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint8", "int64"])
+def test_an_integer_divisor_may_fold_to_zero(dtype):
+    def divide(xp, x):
+        seven, none = xp.full((), 7, dtype), xp.full((), 0, dtype)
+        some = xp.arange(3, dtype=dtype)
+        size = xp.asarray(x.shape[0]).astype(dtype)
+        pairs = (seven, none), (seven, some), (seven, size - 3), (size + none * x, none), (x, x)
+        return [y for a, b in pairs for y in (a // b, a % b)]
+
+    def function(x):
+        return divide(hl, x)
+
+    x = np.array([9, 0, 4], dtype)
+    with np.errstate(divide="ignore"):
+        expected = divide(np, x)
+    symbolic = hl.export(function, f"{dtypes.NAMES[x.dtype]}[n]")
+    for run in (hl.jit(function), hl.load(symbolic), hl.load(symbolic, buckets=True)):
+        for found, wanted in zip(run(x), expected, strict=True):
+            np.testing.assert_array_equal(found, wanted, strict=True)
+
+
+@pytest.mark.parametrize("size", ["2", "?"])
+def test_another_producer_may_divide_constants_by_zero(size, tmp_path):
+    (path := tmp_path / "zero.mlir").write_text(
+        f"""func.func @main(%x: tensor<{size}xi32>) -> (tensor<2xi32>, tensor<2xi32>) {{
+          %a = stablehlo.constant dense<[7, 9]> : tensor<2xi32>
+          %b = stablehlo.constant dense<[0, 2]> : tensor<2xi32>
+          %q = stablehlo.divide %a, %b : tensor<2xi32>
+          %r = stablehlo.remainder %a, %b : tensor<2xi32>
+          return %q, %r : tensor<2xi32>, tensor<2xi32>
+        }}"""
+    )
+    # StableHLO leaves it open. In XLA, x / 0 is -1 and x % 0 is x.
+    for source in (path, hl.from_stablehlo(path)):
+        assert [y.tolist() for y in hl.load(source)(np.int32([1, 2]))] == [[-1, 4], [7, 1]]

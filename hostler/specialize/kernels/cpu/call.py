@@ -46,15 +46,6 @@ def widens(x: MlirValue, *sources: dtypes.DType) -> bool:
     return is_known and element.width < x.type.element_type.width
 
 
-def splat_of(x: MlirValue) -> float | None:
-    """The number that every element of a float32 array is known to be."""
-    while modules.maker(x) == "stablehlo.broadcast_in_dim":
-        x = x.owner.operands[0]
-    if modules.maker(x) != "stablehlo.constant" or not x.owner.attributes["value"].is_splat:
-        return None
-    return float(mlir_types.read_constant(x.owner.operation).item(0))
-
-
 def numbers_of(op: Any, name: str, default: list[int]) -> list[int]:
     """An attribute that lists integers."""
     return np.ravel(np.array(op.attributes[name])).tolist() if name in op.attributes else default

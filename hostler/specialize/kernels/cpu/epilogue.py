@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from hostler.compiler import modules
 from hostler.compiler.mlir import MlirValue, ir
-from hostler.specialize.kernels.cpu.call import splat_of
+from hostler.compiler.modules import splat_of
 
 _BINARY = ("add", "subtract", "multiply")
 # Those by channel take a vector, and the next three an array like the result.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hostler.compiler import modules
 from hostler.compiler.mlir import MlirValue, ir
-from hostler.specialize.kernels.cpu.call import splat_of
+from hostler.compiler.modules import splat_of
 from hostler.specialize.kernels.cpu.epilogue import per_channel
 
 
