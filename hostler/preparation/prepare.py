@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hostler.artifact.artifact import Artifact
-from hostler.artifact.signature import check_donated, require_sizes, symbols
+from hostler.artifact.signature import Entry, check_donated, require_sizes, symbols
 from hostler.errors import ArgumentError, ArtifactError
+from hostler.importers.stablehlo.rewriting import from_stablehlo
 from hostler.ir.types import TensorType
 from hostler.preparation import folder
 from hostler.preparation.entries import PreparedEntry, prepare_entry
@@ -30,6 +31,8 @@ def prepare(
     kernels: str = "auto",
 ) -> list[PreparedEntry]:
     """With no `names`, it takes every entry point that can be called."""
+    if any(map(_has_unbalanced_eig, artifact._contents.entries.values())):
+        artifact = from_stablehlo(artifact, target=artifact.target)
     held, weights = artifact._contents.entries, artifact.weights
     names = names or [name for name, entry in held.items() if entry.signature] or list(held)
     signatures = {}
@@ -53,3 +56,9 @@ def prepare(
         )
     folder.write(output, *manifest_of(target, entries, weights, artifact.files))
     return entries
+
+
+def _has_unbalanced_eig(entry: Entry) -> bool:
+    """The first release's portable form does not balance, and C has no LAPACK to take its place."""
+    is_first_release = entry.signature is not None and not entry.signature.derivatives
+    return is_first_release and b"hostler.eig" in entry.bytecode

@@ -86,6 +86,13 @@ def test_factorizations_run_in_their_portable_forms(prepared, run, rng, capsys):
         np.testing.assert_allclose(found, wanted, atol=1e-13)
 
 
+def test_eigenvalues_are_balanced_also_in_a_file_of_the_first_release(run, tmp_path):
+    folder = runner.prepare(runner.ROOT / "tests/samples/eigvals.hostler", tmp_path / "deploy")
+    roots = -1000.0 * np.arange(6, 0, -1)
+    (found,) = run(folder, scipy.linalg.companion(np.poly(roots)))
+    np.testing.assert_allclose(np.sort(found), roots, rtol=1e-9)
+
+
 def test_a_failed_check_shows_its_line_and_its_values(prepared, run, capsys):
     def guarded(x, k):
         hl.debug_print("k is {}", k)
