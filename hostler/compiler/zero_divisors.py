@@ -19,10 +19,10 @@ def guard(module: mlir.Module) -> None:
     for op in list(filter(_may_divide_by_zero, modules.operations(module))):
         x, y = op.operands
         with ir.InsertionPoint(op), op.location:
-            # Unlike a constant, this needs no static shape.
+            # These ops need no static shape, and all fold, as they must in a quotient of sizes.
             zeros = stablehlo.subtract(y, y)
             is_zero = stablehlo.compare(y, zeros, stablehlo.ComparisonDirectionAttr.get("EQ"))
-            all_bits = stablehlo.not_(zeros)
+            all_bits = stablehlo.subtract(zeros, stablehlo.convert(y.type, is_zero))
             op.operands[1] = stablehlo.select(is_zero, all_bits, y)
         with ir.InsertionPoint.after(op), op.location:
             by_zero = all_bits if op.name == "stablehlo.divide" else x

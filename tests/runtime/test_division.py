@@ -124,3 +124,8 @@ def test_another_producer_may_divide_constants_by_zero(size, tmp_path):
     # StableHLO leaves it open. In XLA, x / 0 is -1 and x % 0 is x.
     for source in (path, hl.from_stablehlo(path)):
         assert [y.tolist() for y in hl.load(source)(np.int32([1, 2]))] == [[-1, 4], [7, 1]]
+
+
+def test_a_quotient_of_two_sizes_is_still_a_size():
+    artifact = hl.export(lambda x, y: hl.arange(x.shape[0] // y.shape[0]), "f32[n]", "f32[m]")
+    assert hl.load(artifact)(np.ones(7, np.float32), np.ones(2, np.float32)).tolist() == [0, 1, 2]
