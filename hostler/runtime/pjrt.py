@@ -40,7 +40,8 @@ def version_numbers(version: str) -> tuple[int, ...]:
 
 
 JAXLIB_VERSION = version_numbers(_version.__version__)
-_IS_0_10 = JAXLIB_VERSION < (0, 11)
+# Arrays changed within a minor version.
+_HAS_OLD_ARRAYS = JAXLIB_VERSION < (0, 11, 2)
 
 XlaError: type[Exception] = _jax.JaxRuntimeError
 # A deleted buffer gives a ValueError.
@@ -178,13 +179,13 @@ def put(source: Any, aval: Any, sharding: Any, device: DeviceHandle, share: bool
 
 def fetch(buffer: Buffer) -> np.ndarray[Any, Any]:
     """The buffer's values, read-only. Waits until they are ready."""
-    array = _fetch_by_address(buffer) if _IS_0_10 else buffer._to_np_array_did_copy()[0]
+    array = _fetch_by_address(buffer) if _HAS_OLD_ARRAYS else buffer._to_np_array_did_copy()[0]
     array.flags.writeable = False
     return array
 
 
 def _fetch_by_address(buffer: Buffer) -> np.ndarray[Any, Any]:
-    """jaxlib 0.10 has no other way to read a buffer that does not import jax."""
+    """An old jaxlib has no other way to read a buffer that does not import jax."""
     aval = buffer.aval
     count = math.prod(aval.shape) * aval.dtype.itemsize
     if buffer.platform() != "cpu":
@@ -290,7 +291,7 @@ def from_dlpack(
 
 def result_handler(aval: Any, sharding: Any) -> Any:
     """Gives a result of an executable its `aval`."""
-    unchecked = {"_skip_checks": True} if _IS_0_10 else {}
+    unchecked = {"_skip_checks": True} if _HAS_OLD_ARRAYS else {}
     return _jax.array_result_handler(aval, sharding, True, **unchecked)
 
 

@@ -57,7 +57,7 @@ def tune(module: mlir.Module, target: Target) -> tuple[dict[str, Any], list[str]
     if dots and are_float32 and not repeats_small:
         return flags | QUICKLY_TUNED, [*notes, "float32 products run in cuBLASLt"]
     # An earlier XLA describes a tile otherwise.
-    if dots and are_float32 and target.jaxlib >= (0, 11):
+    if dots and are_float32 and target.jaxlib >= (0, 11, 2):
         return flags | FEW_TILES, [*notes, "float32 products are tuned over a few small tiles"]
     return flags, notes
 

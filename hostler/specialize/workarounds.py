@@ -53,7 +53,7 @@ WORKAROUNDS = [
         "YNNPACK gets only single products and convolutions, though its reductions are faster",
         "test_a_product_that_feeds_a_reduction",
         "cpu",
-        fixed_in=(0, 11),
+        fixed_in=(0, 11, 2),
         since=(0, 9),
         flags=(("xla_cpu_experimental_ynn_fusion_type", _SINGLE_OPS),),
     ),
@@ -67,7 +67,7 @@ WORKAROUNDS = [
         "a program that orders such reads keeps its barriers",
         "test_a_loop_over_rows_never_copies_its_table",
         "cpu",
-        fixed_in=(0, 11),
+        fixed_in=(0, 11, 2),
         # XLA compiles a small loop as one kernel, and aborts on a barrier within that.
         flags=(("xla_disable_hlo_passes", "cse_barrier_expander,small-while-loop-hoisting"),),
         is_at_risk=_orders_reads_of_a_large_array,

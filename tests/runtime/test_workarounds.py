@@ -53,7 +53,7 @@ def test_each_workaround_names_a_test_and_files_that_exist():
 
 @pytest.mark.parametrize(
     ("platform", "jaxlib", "needs_it"),
-    [("cpu", (0, 10, 2), True), ("cpu", (0, 11, 0), False), ("gpu", (0, 10, 2), False)],
+    [("cpu", (0, 11, 1), True), ("cpu", (0, 11, 2), False), ("gpu", (0, 10, 2), False)],
 )
 def test_a_flag_goes_only_to_targets_with_the_fault(platform, jaxlib, needs_it):
     assert (
