@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import io
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -28,7 +29,13 @@ MlirValue = Any
 
 NEWEST_VERSION: str = stablehlo.get_current_version()
 OLDEST_VERSION: str = stablehlo.get_minimum_version()
-FOLDS_ZERO_DIVISORS: bool = _version.__version_info__ < (0, 11, 2)
+
+
+def version_numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall("[0-9]+", version)[:3]))
+
+
+JAXLIB_VERSION = version_numbers(_version.__version__)
 
 
 class MlirFailure(Exception):

@@ -7,14 +7,17 @@ from typing import Any
 from hostler.compiler import mlir, modules
 from hostler.compiler.mlir import ir, stablehlo
 
+FIXED_IN = (0, 11, 2)
+_FOLDER_CRASHES = mlir.JAXLIB_VERSION < FIXED_IN
+
 
 def may_need(bytecode: bytes) -> bool:
-    return mlir.FOLDS_ZERO_DIVISORS and (b"divide_v" in bytecode or b"remainder_v" in bytecode)
+    return _FOLDER_CRASHES and (b"divide_v" in bytecode or b"remainder_v" in bytecode)
 
 
 def guard(module: mlir.Module) -> None:
     """Any divisor may fold to 0. As in XLA, x / 0 has every bit set, and x % 0 is x."""
-    if not mlir.FOLDS_ZERO_DIVISORS:
+    if not _FOLDER_CRASHES:
         return
     for op in list(filter(_may_divide_by_zero, modules.operations(module))):
         x, y = op.operands

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 
+from hostler.compiler import mlir
 from hostler.errors import ArgumentError, DeviceError
-from hostler.runtime import devices, pjrt
+from hostler.runtime import devices
 from hostler.specialize.kernels.cpu import library
 from hostler.specialize.kernels.gpu import nvrtc
 from hostler.specialize.target import Target
@@ -45,7 +46,7 @@ def _gpu(arch: str | None) -> Target:
         raise ArgumentError(f"a GPU's --arch is as in sm_90, not {arch!r}")
     compiler = nvrtc.version()
     libraries = ("cuda_driver", compiler), ("cudnn", _CUDNN), ("nvrtc", compiler)
-    return Target("gpu", pjrt.JAXLIB_VERSION, (int(found[1]), int(found[2])), libraries)
+    return Target("gpu", mlir.JAXLIB_VERSION, (int(found[1]), int(found[2])), libraries)
 
 
 def arch_of(target: Target) -> str:

@@ -14,6 +14,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from hostler.compiler import mlir
 from hostler.errors import ArgumentError, DeviceError
 from hostler.runtime import pjrt
 
@@ -53,8 +54,8 @@ def plugin() -> Any:
     if path is None:
         raise DeviceError("there is no GPU: jaxlib's CUDA plugin is not installed", INSTALL_HINT)
     version = _plugin_version()
-    if version and pjrt.version_numbers(version) != pjrt.JAXLIB_VERSION:
-        own = ".".join(map(str, pjrt.JAXLIB_VERSION))
+    if version and mlir.version_numbers(version) != mlir.JAXLIB_VERSION:
+        own = ".".join(map(str, mlir.JAXLIB_VERSION))
         raise DeviceError(
             f"the CUDA plugin has the version {version}, and must have jaxlib's, {own}",
             f'pip install "jax-{_generation()}-plugin[with-cuda]=={own}"',

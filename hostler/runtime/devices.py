@@ -10,6 +10,7 @@ import re
 import threading
 from typing import Any
 
+from hostler.compiler import mlir
 from hostler.errors import ArgumentError, DeviceError, warn
 from hostler.runtime import cuda, pjrt
 from hostler.specialize import settings
@@ -44,13 +45,13 @@ class Device:
     @functools.cached_property
     def _target(self) -> Target:
         if self.platform == "cpu":
-            return Target("cpu", pjrt.JAXLIB_VERSION, cpu_features=_cpu_features())
+            return Target("cpu", mlir.JAXLIB_VERSION, cpu_features=_cpu_features())
         capability, count = (
             cuda.compute_capability(self._handle),
             cuda.multiprocessors(self._handle),
         )
         return Target(
-            "gpu", pjrt.JAXLIB_VERSION, capability, cuda.libraries(), multiprocessors=count
+            "gpu", mlir.JAXLIB_VERSION, capability, cuda.libraries(), multiprocessors=count
         )
 
     def __str__(self) -> str:

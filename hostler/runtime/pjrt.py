@@ -11,7 +11,6 @@ import functools
 import importlib
 import math
 import os
-import re
 import sys
 import threading
 import warnings
@@ -19,7 +18,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxlib import version as _version
 from jaxlib import xla_client as _xla_client
 
 from hostler.compiler import mlir
@@ -34,14 +32,8 @@ Buffer = Any
 LoadedExecutable = Any
 HloSharding = Any
 
-
-def version_numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall("[0-9]+", version)[:3]))
-
-
-JAXLIB_VERSION = version_numbers(_version.__version__)
 # Arrays changed within a minor version.
-_HAS_OLD_ARRAYS = JAXLIB_VERSION < (0, 11, 2)
+_HAS_OLD_ARRAYS = mlir.JAXLIB_VERSION < (0, 11, 2)
 
 XlaError: type[Exception] = _jax.JaxRuntimeError
 # A deleted buffer gives a ValueError.

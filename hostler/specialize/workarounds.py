@@ -2,7 +2,7 @@
 
 A row with `flags` is applied from here, to each compile that may meet the fault. Any other row
 names the code that applies it. Code in `compiler/` and `transforms/` shapes the artifact, which may
-later meet any jaxlib, so it does not ask for the version.
+later meet any jaxlib, so it does not ask for the version, except to keep its own passes alive.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from hostler.compiler import mlir, modules
+from hostler.compiler import mlir, modules, zero_divisors
 from hostler.specialize.target import Target, Version
 
 _SINGLE_OPS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
@@ -97,7 +97,7 @@ WORKAROUNDS = [
         "folding an integer division by a constant 0 kills the process",
         "compiler/zero_divisors.py divides by another number there, and selects the result",
         "test_an_integer_divisor_may_fold_to_zero",
-        fixed_in=(0, 11, 2),
+        fixed_in=zero_divisors.FIXED_IN,
     ),
     Workaround(
         "a dynamic slice of a dynamic slice is merged into one, which loses a clamp",

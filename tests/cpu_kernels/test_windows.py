@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hostler as hl
-from hostler.runtime.pjrt import JAXLIB_VERSION
+from hostler.compiler.mlir import JAXLIB_VERSION
 
 USES = {
     "rows": lambda x, i, new: x[i],

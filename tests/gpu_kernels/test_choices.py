@@ -6,7 +6,6 @@ import pytest
 import hostler as hl
 from hostler.compiler import mlir, modules
 from hostler.ir.types import TensorType
-from hostler.runtime import pjrt
 from hostler.specialize.core import specialize
 from hostler.specialize.kernels.gpu import nvrtc
 from hostler.specialize.kernels.gpu.index import Index, flatten, unflatten
@@ -14,7 +13,7 @@ from hostler.specialize.target import Target
 
 LIBRARIES = (("cuda_driver", 13000), ("cudnn", 91200), ("cusolver", 12003), ("nvrtc", 13000))
 H100, A100, T4 = (
-    Target("gpu", pjrt.JAXLIB_VERSION, c, LIBRARIES) for c in ((9, 0), (8, 0), (7, 5))
+    Target("gpu", mlir.JAXLIB_VERSION, c, LIBRARIES) for c in ((9, 0), (8, 0), (7, 5))
 )
 
 

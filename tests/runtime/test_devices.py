@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import hostler as hl
-from hostler.runtime import cuda, devices, pjrt
+from hostler.compiler import mlir
+from hostler.runtime import cuda, devices
 from tests.processes import run_python
 
 
@@ -85,7 +86,7 @@ def broken_gpu(monkeypatch, tmp_path):
 
 
 def test_a_gpu_that_cannot_be_used_is_not_passed_over_in_silence(broken_gpu):
-    jaxlib = ".".join(map(str, pjrt.JAXLIB_VERSION))
+    jaxlib = ".".join(map(str, mlir.JAXLIB_VERSION))
     with pytest.warns(UserWarning, match=f"(?s)runs on the CPU.*0.9.1.*=={jaxlib}") as caught:
         assert devices.default_device.__wrapped__().platform == "cpu"
     assert caught[0].filename == __file__

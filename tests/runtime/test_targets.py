@@ -14,10 +14,10 @@ from hostler.specialize.target import Target
 
 LIBRARIES = (("cuda_driver", 13000), ("cudnn", 91200), ("cusolver", 12003))
 H100, A100, T4 = (
-    Target("gpu", pjrt.JAXLIB_VERSION, capability, LIBRARIES)
+    Target("gpu", mlir.JAXLIB_VERSION, capability, LIBRARIES)
     for capability in ((9, 0), (8, 0), (7, 5))
 )
-CPU = Target("cpu", pjrt.JAXLIB_VERSION, cpu_features=("avx2",))
+CPU = Target("cpu", mlir.JAXLIB_VERSION, cpu_features=("avx2",))
 FLASH = "__cudnn$fmhaSoftmax"
 
 

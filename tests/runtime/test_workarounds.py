@@ -8,7 +8,6 @@ import pytest
 
 import hostler as hl
 from hostler.compiler import mlir
-from hostler.runtime import pjrt
 from hostler.runtime.executable import Executable
 from hostler.specialize import workarounds
 from hostler.specialize.core import Options, specialize
@@ -161,7 +160,7 @@ def test_large_programs_agree_with_numpy_on_the_gpu(gpu, kernels):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(pjrt.JAXLIB_VERSION != (0, 10, 2), reason="the faults are those of 0.10.2")
+@pytest.mark.skipif(mlir.JAXLIB_VERSION != (0, 10, 2), reason="the faults are those of 0.10.2")
 def test_the_run_finds_ynnpacks_faults_when_the_flag_is_left_out():
     # Which programs YNNPACK gets wrong may depend on the processor's vector width.
     assert faults(YNNPACK_SEEDS, device="cpu", workarounds=False)
